@@ -1,0 +1,85 @@
+"""Every environment variable that deferfuse reads or sets.
+
+They are read on first use of the device, not at import, so that a bad value cannot break
+`import torch`.
+"""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from deferfuse.errors import ConfigurationError
+
+PLATFORMS = ("tpu", "cuda", "cpu")
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+_FALSE = ("0", "false", "f", "no", "n", "off")
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
+
+def _text(name: str) -> str:
+    text = os.environ.get(name, "").strip()
+    # Environment files and Windows shells pass quotes along.
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1].strip()
+    return text
+
+
+def _refuse(name: str, expected: str) -> ConfigurationError:
+    return ConfigurationError(f"{name}={os.environ[name]!r} is not valid. Set it to {expected}.")
+
+
+def _boolean(name: str, default: bool) -> bool:
+    text = _text(name).lower()
+    if not text:
+        return default
+    if text not in _TRUE + _FALSE:
+        raise _refuse(name, "1 or 0 (also true/false, yes/no, on/off)")
+    return text in _TRUE
+
+
+def _size(name: str, default: int) -> int:
+    text = _text(name).lower()
+    if not text:
+        return default
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text)
+    if match is None:
+        raise _refuse(name, "a size such as 500MB or 2GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def defer_and_fuse() -> bool:
+    return _boolean("TORCH_TPU_DEFER_AND_FUSE", False)
+
+
+def launch_blocking() -> bool:
+    return _boolean("TORCH_TPU_LAUNCH_BLOCKING", False)
+
+
+def fast_path() -> bool:
+    return _boolean("DEFERFUSE_FAST_PATH", True)
+
+
+def platform() -> str | None:
+    text = _text("DEFERFUSE_PLATFORM").lower()
+    if text and text not in PLATFORMS:
+        raise _refuse("DEFERFUSE_PLATFORM", "one of " + ", ".join(PLATFORMS))
+    return text or None
+
+
+def compiler() -> list[str]:
+    """The command that builds the shim."""
+    return shlex.split(_text("CXX")) or ["c++"]
+
+
+def user_cache_folder() -> Path:
+    return Path(_text("XDG_CACHE_HOME") or "~/.cache").expanduser() / "deferfuse"
+
+
+def xla_flags() -> str:
+    return _text("XLA_FLAGS") + " " + _text("LIBTPU_INIT_ARGS")
+
+
+def keep_libtpu_offline() -> None:
+    """Without a chip, libtpu would ask a cloud metadata server where it is."""
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")

@@ -1,0 +1,1 @@
+"""Plans, regions and programs as plain data. Imports neither torch nor jax."""

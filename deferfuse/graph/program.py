@@ -1,0 +1,68 @@
+"""A program: what is left of a region for the compiler."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.graph.plan import SEED_WORDS, SlotKind
+from deferfuse.graph.region import Node
+
+# An offset that is an input: SLIDING while its view stays a box in the base, else ROAMING.
+SLIDING, ROAMING = -1, -2
+
+SEED_DTYPE = np.dtype(np.uint32)
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A run-time number, by its position in a region's numbers followed by its offsets."""
+
+    position: int
+    is_integer: bool
+    dtype: np.dtype
+
+
+@dataclass
+class Program:
+    """The executable takes `inputs`, then one vector for each dtype in `vectors`."""
+
+    nodes: list[Node]
+    inputs: dict[int, ArrayType]  # by operand, in the order of first use
+    outputs: dict[int, ArrayType]  # by value
+    donations: dict[int, int]  # the output, by position, that reuses each input, by position
+    offsets: list[int]  # for each of the region's offset slots: its value, SLIDING or ROAMING
+    word_count: int  # of the whole region
+
+    def words_of(self, node: Node) -> Iterator[Word]:
+        """The node's slots, then its seed, then its offsets that are inputs."""
+        plan = node.plan
+        for index, slot in enumerate(plan.slots):
+            yield Word(node.first_word + index, slot.kind is SlotKind.INTEGER, slot.dtype)
+        for index in range(SEED_WORDS * plan.random):
+            yield Word(node.first_word + len(plan.slots) + index, True, SEED_DTYPE)
+        for position, view in zip(node.offset_slots, plan.offset_views, strict=True):
+            if self.offsets[position] < 0:
+                wide = plan.storages[view.storage].nbytes // view.dtype.itemsize >= 2**31
+                yield Word(
+                    self.word_count + position, True, np.dtype(np.int64 if wide else np.int32)
+                )
+
+    def offsets_of(self, node: Node) -> tuple[int, ...]:
+        return tuple(self.offsets[position] for position in node.offset_slots)
+
+    @cached_property
+    def vectors(self) -> dict[np.dtype, list[Word]]:
+        """Numbers travel packed: 64 separate arguments cost a launch six times as much."""
+        vectors: dict[np.dtype, list[Word]] = {}
+        for node in self.nodes:
+            for word in self.words_of(node):
+                vectors.setdefault(word.dtype, []).append(word)
+        return vectors
+
+    @property
+    def argument_types(self) -> list[ArrayType]:
+        vectors = [ArrayType((len(words),), dtype) for dtype, words in self.vectors.items()]
+        return [*self.inputs.values(), *vectors]

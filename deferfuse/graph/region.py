@@ -1,0 +1,107 @@
+"""A region: the ops recorded between two cuts, as a tape hands them over and as nodes.
+
+Values of a region are numbered in the order that they are made. A node's operand is such a
+number, UNINITIALIZED, or `FIRST_INPUT - n` for the region's input n.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from deferfuse.graph.plan import Plan
+
+UNINITIALIZED = -1
+FIRST_INPUT = -2
+WORD = 8
+
+
+class Region(NamedTuple):
+    """All that a launch needs. The shim fills these fields by position."""
+
+    # The program's words (each plan's id, then its operands), a byte for each value that says
+    # whether it is live, a byte for each input that says whether it is consumed, the op count.
+    fingerprint: bytes
+    inputs: tuple[int, ...]  # ids of values
+    first: int  # the live values have consecutive ids from here
+    dropped: tuple[int, ...]  # ids that neither a storage nor this region needs
+    consumed: tuple[int, ...]  # ids that only this region needs
+    numbers: bytes  # a word for each slot and seed
+    offsets: bytes  # a word for each offset slot
+    lines: tuple[int, ...]  # the user's line of each checked op
+
+
+@dataclass(slots=True)
+class Node:
+    plan: Plan
+    operands: tuple[int, ...]
+    # Where its share of the region's values, numbers, offsets and lines begins.
+    first_value: int
+    first_word: int
+    first_offset: int
+    first_line: int
+
+    @property
+    def values(self) -> range:
+        return range(self.first_value, self.first_value + len(self.plan.results))
+
+    @property
+    def offset_slots(self) -> range:
+        return range(self.first_offset, self.first_offset + len(self.plan.offset_views))
+
+
+@dataclass
+class Graph:
+    """A region's fingerprint, decoded."""
+
+    nodes: list[Node]
+    live: list[int]  # the values that a storage points at
+    consumed: set[int]  # the inputs, as operands, that no storage points at
+
+
+def pack(words: Sequence[int]) -> bytes:
+    return array("q", words).tobytes()
+
+
+def unpack(data: bytes) -> list[int]:
+    return array("q", data).tolist()
+
+
+def encode(
+    program: Sequence[int], live: Sequence[bool], consumed: Sequence[bool], count: int
+) -> bytes:
+    return pack(program) + bytes(live) + bytes(consumed) + pack([count])
+
+
+def op_count(fingerprint: bytes) -> int:
+    return unpack(fingerprint[-WORD:])[0]
+
+
+def decode_nodes(program: Sequence[int], count: int, plans: Mapping[int, Plan]) -> list[Node]:
+    nodes = []
+    position = value = word = offset = line = 0
+    for _ in range(count):
+        plan = plans[program[position]]
+        operands = tuple(program[position + 1 : position + 1 + len(plan.reads)])
+        nodes.append(Node(plan, operands, value, word, offset, line))
+        position += 1 + len(operands)
+        value += len(plan.results)
+        word += plan.word_count
+        offset += len(plan.offset_views)
+        line += plan.checked
+    return nodes
+
+
+def program_length(nodes: Sequence[Node]) -> int:
+    """The bytes at the start of a fingerprint that say what was recorded."""
+    return WORD * sum(1 + len(node.operands) for node in nodes)
+
+
+def decode(fingerprint: bytes, plans: Mapping[int, Plan]) -> Graph:
+    words = unpack(fingerprint[: len(fingerprint) // WORD * WORD])
+    nodes = decode_nodes(words, op_count(fingerprint), plans)
+    flags = fingerprint[program_length(nodes) : -WORD]
+    value_count = nodes[-1].values.stop
+    live = [value for value in range(value_count) if flags[value]]
+    consumed = {FIRST_INPUT - index for index, flag in enumerate(flags[value_count:]) if flag}
+    return Graph(nodes, live, consumed)

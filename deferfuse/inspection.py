@@ -1,0 +1,58 @@
+"""Looks at what the runtime has done and has pending, without changing it."""
+
+from dataclasses import fields, replace
+
+import torch
+
+from deferfuse.counters import Stats, counters
+from deferfuse.record import device
+
+
+def _tape_counts() -> tuple[int, int]:
+    """The recorded and the pending ops, once the compiles under way are done and counted."""
+    if not device.is_started():
+        return 0, 0
+    from deferfuse.record import startup
+    from deferfuse.runtime.launcher import launcher
+
+    launcher.catch_up()
+    counts = [tape.counts() for tape in list(startup.open_tapes)]
+    return sum(recorded for recorded, _ in counts), sum(pending for _, pending in counts)
+
+
+def stats() -> Stats:
+    """A snapshot of the counts since the process began or `reset_stats()` was called."""
+    recorded, pending = _tape_counts()
+    return replace(
+        counters,
+        recorded_ops=counters.recorded_ops + recorded,
+        pending_ops=pending,
+        fallbacks=dict(counters.fallbacks),
+        materializations=dict(counters.materializations),
+    )
+
+
+def reset_stats() -> None:
+    """Set every count to zero. Pending ops stay pending, and the caches keep their entries."""
+    recorded, _ = _tape_counts()
+    zero = Stats(recorded_ops=-recorded)
+    for field in fields(Stats):
+        setattr(counters, field.name, getattr(zero, field.name))
+
+
+def stablehlo(*tensors: torch.Tensor) -> str:
+    """The StableHLO that would compute `tensors`, or all that is pending, without running it.
+
+    It is empty if none of them is pending.
+    """
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"stablehlo takes tensors, not {type(tensor).__name__}.")
+    if not device.is_started():
+        return ""
+    from deferfuse.record import startup
+    from deferfuse.runtime import building
+
+    return "\n".join(
+        str(building.lower(program)[0]) for program in startup.pending_programs(tensors)
+    )

@@ -1,0 +1,1 @@
+"""Decides what a region runs, returns and donates."""

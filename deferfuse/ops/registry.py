@@ -1,0 +1,145 @@
+"""The table of what each op does on the device. docs/architecture.md says how to add one."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import torch
+from jax import Array
+
+from deferfuse.ops import schemas
+from deferfuse.ops.schemas import Op
+
+aten: Any = torch.ops.aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = Mapping[str, Any]
+
+# Keyword-only parameters that a lowering may declare in order to be given them.
+_NEEDS = frozenset({"result", "results", "require", "seed", "precision"})
+# Numbers that a lowering may ask to see as they are. csrc/repeat.h tells these apart exactly.
+SPECIAL_VALUES = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
+
+
+class Require(Protocol):
+    def __call__(self, holds: Array, error: type[Exception], message: str) -> None:
+        """Fail the op's results unless all of `holds` is true. `message` follows "<op> at <line>"."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """A function from arrays to arrays, and how an op's arguments reach it.
+
+    It takes the schema's arguments in order, without `schemas.PLUMBING`; those that it declares
+    keyword-only arrive by name, and take no part in promotion. Tensors and `Scalar`s arrive as
+    arrays. It returns the op's results, then the new values of any other arguments that the op
+    writes. Each is cast to its destination's dtype, and None leaves a destination as it is.
+    """
+
+    function: Callable[..., Any]
+    # `Scalar` arguments that arrive as Python numbers, and so are part of the key.
+    static: Iterable[str] = ()
+    # `float` and `int` arguments that arrive as arrays, because they change from call to call.
+    runtime: Iterable[str] = ()
+    # For a `Scalar` argument, the few SPECIAL_VALUES at which it is static after all.
+    special: Mapping[str, tuple[int | float, ...]] = field(default_factory=dict)
+    # Tensors whose values are not read. They arrive as an `ArrayType`.
+    shape_only: Iterable[str] = ()
+    # Names the arguments that the op writes although its schema does not say so.
+    mutates: Callable[[Arguments], Iterable[str]] | None = None
+    # Declines some calls, by anything but the values of tensors and run-time numbers.
+    accepts: Callable[[Arguments], bool] | None = None
+    # Shapes come from the meta device alone, since the CPU kernel refuses made-up data.
+    infer_on_meta: bool = False
+    # Each result element needs only the same element of each operand.
+    fuses: bool = False
+    # Operands are cast to their common dtype first: "common", "float" or "compare".
+    promotion: str | None = None
+    needs: frozenset[str] = frozenset()
+    keywords: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}.{self.function.__qualname__}"
+
+
+LOWERINGS: dict[Op, Lowering] = {}
+DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
+REWRITES: dict[Op, Callable[..., Any]] = {}
+
+
+def _overloads(targets: Iterable[Any]) -> Iterator[Op]:
+    for target in targets:
+        yield from [target] if isinstance(target, Op) else schemas.primary_overloads(target)
+
+
+def _add(table: dict[Op, Any], targets: Iterable[Any], entry: Any) -> None:
+    for op in _overloads(targets):
+        if table.setdefault(op, entry) is not entry:
+            raise ValueError(f"{op} is registered twice")
+
+
+def lowering(*targets: Any, **options: Any) -> Callable[[Function], Function]:
+    """Lower these overloads, or packets of them. In-place, `out=` and foreach forms follow.
+
+    The options are the fields of `Lowering`.
+    """
+
+    def register(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters.values()
+        declared = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+        for op in _overloads(targets):
+            # An argument that was quietly dropped would be a silent wrong answer.
+            if missing := schemas.meaningful_keywords(op) - declared:
+                raise TypeError(f"{function.__name__} does not take {sorted(missing)} of {op}")
+        entry = Lowering(function, needs=declared & _NEEDS, keywords=declared - _NEEDS, **options)
+        _add(LOWERINGS, targets, entry)
+        return function
+
+    return register
+
+
+def elementwise(
+    *targets: Any, promotion: str = "common", **options: Any
+) -> Callable[[Function], Function]:
+    """Lower an op whose operands broadcast and are promoted to one dtype.
+
+    The function computes in that dtype, or in float32 for a narrower float. With "float", integers
+    become the default float dtype first. With "compare", numbers are rounded as tensors are.
+    """
+    return lowering(*targets, fuses=True, promotion=promotion, **options)
+
+
+def decomposition(*targets: Any) -> Callable[[Function], Function]:
+    """Express an op in other PyTorch ops, ahead of PyTorch's own decomposition.
+
+    It is traced once for each signature and cannot read values. Its numbers are part of the key.
+    """
+
+    def register(function: Function) -> Function:
+        _add(DECOMPOSITIONS, targets, function)
+        return function
+
+    return register
+
+
+def rewrite(*targets: Any) -> Callable[[Function], Function]:
+    """Run a function on the real tensors at every call: for ops that must read a value.
+
+    It may return NotImplemented, by the signature alone, to have the call planned as usual.
+    """
+
+    def register(function: Function) -> Function:
+        _add(REWRITES, targets, function)
+        return function
+
+    return register
+
+
+def find(table: Mapping[Op, Any], op: Op) -> Any:
+    """The entry for `op`, or for the functional op that it is a form of."""
+    if op in table:
+        return table[op]
+    functional = schemas.functional_form(op)
+    return None if functional is None else table.get(functional)

@@ -1,0 +1,211 @@
+"""Runs a program's lowerings on JAX tracers."""
+
+import builtins
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from deferfuse.errors import CompileError
+from deferfuse.graph.arrays import ArrayType, View
+from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
+from deferfuse.graph.program import SLIDING, Program
+from deferfuse.graph.region import UNINITIALIZED, Node
+from deferfuse.ops import dtypes, views
+from deferfuse.ops.registry import Lowering
+
+# Sets the draws of one plan's steps apart.
+_STEP_SPACING = 0x9E3779B9
+
+
+@dataclass(frozen=True)
+class Check:
+    """What one of an executable's flags means."""
+
+    node: int  # among the program's nodes
+    error: str  # the name of a built-in exception, or of torch.linalg.LinAlgError
+    message: str
+
+
+class _PlanRun:
+    """One plan's storages while its steps are traced."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        offsets: Sequence[int],
+        reads: Sequence[Array | None],
+        words: Sequence[Array],
+    ) -> None:
+        self.storages: list[Array | ArrayType] = list(plan.storages)
+        for storage, array in zip(plan.reads, reads, strict=True):
+            if array is not None:
+                self.storages[storage] = array
+        self.words = words
+        self.seed = words[len(plan.slots) :][:SEED_WORDS]
+        moving = iter(words[plan.word_count :])
+        self.offsets = [
+            offset if offset >= 0 else views.MovingOffset(next(moving), offset == SLIDING)
+            for offset in offsets
+        ]
+        self.failures: list[Array] = []
+        self.meanings: list[tuple[str, str]] = []
+
+    def offset(self, view: View) -> views.Offset:
+        return view.offset if view.offset_slot is None else self.offsets[view.offset_slot]
+
+    def require(self, holds: Array, error: type[Exception], message: str) -> None:
+        self.failures.append(~jnp.all(holds))
+        built_in = getattr(builtins, error.__name__, None) is error
+        self.meanings.append((error.__name__ if built_in else "LinAlgError", message))
+
+    def resolve(self, argument: Any, step: Step) -> Any:
+        match argument:
+            case list():
+                return [self.resolve(item, step) for item in argument]
+            case Size():
+                return argument.value
+            case View():
+                array = views.read(self.storages[argument.storage], argument, self.offset(argument))
+                if step.promotion is not None:
+                    array = dtypes.cast(array, step.promotion[0])
+            case Number():
+                parts = [self.words[slot] for slot in argument.slots]
+                array = dtypes.cast(
+                    lax.complex(*parts) if len(parts) == 2 else parts[0], argument.dtype
+                )
+            case Constant():
+                array = jnp.asarray(
+                    np.frombuffer(argument.data, argument.type.dtype).reshape(argument.type.shape)
+                )
+            case _:
+                return argument
+        return array if step.promotion is None else dtypes.cast(array, step.promotion[1])
+
+    def supply(self, need: str, step: Step, index: int) -> Any:
+        types = [None if view is None else view.type for view in step.destinations]
+        match need:
+            case "result":
+                return next(each for each in types if each is not None)
+            case "results":
+                return types
+            case "require":
+                return self.require
+            case "seed":
+                return jnp.stack(
+                    [*self.seed[:-1], self.seed[-1] + np.uint32(index * _STEP_SPACING % 2**32)]
+                )
+        raise ValueError(f"nothing supplies {need!r}")
+
+    def run(self, step: Step, index: int) -> None:
+        rule = cast(Lowering, step.rule)
+        keywords = {
+            need: self.supply(need, step, index) for need in rule.needs - step.keywords.keys()
+        }
+        keywords.update((name, self.resolve(value, step)) for name, value in step.keywords.items())
+        results = rule.function(*self.resolve(list(step.arguments), step), **keywords)
+        for view, result in zip(step.destinations, _flatten(results), strict=False):
+            if view is not None and result is not None:
+                value = _conform(result, view, rule)
+                self.storages[view.storage] = views.write(
+                    self.storages[view.storage], view, self.offset(view), value
+                )
+
+
+def _flatten(results: Any) -> Iterator[Any]:
+    for result in results if isinstance(results, list | tuple) else (results,):
+        yield from result if isinstance(result, list | tuple) else (result,)
+
+
+def _conform(result: Any, view: View, rule: Lowering) -> Array:
+    value = dtypes.cast(jnp.asarray(result), view.dtype)
+    if value.shape == view.shape:
+        return value
+    if value.size == view.type.size:
+        return lax.reshape(value, view.shape)
+    if rule.fuses or value.ndim == 0 or view.type.size == 0:
+        return (
+            jnp.broadcast_to(value, view.shape)
+            if view.type.size
+            else jnp.zeros(view.shape, view.dtype)
+        )
+    raise ValueError(f"{rule.name} gave shape {value.shape} for a result of shape {view.shape}")
+
+
+class _PlanFunction:
+    """A plan as a JAX function, so that a stack of equal layers is traced once."""
+
+    def __init__(self, plan: Plan, offsets: Sequence[int]) -> None:
+        self.meanings: list[tuple[str, str]] = []
+
+        def run(reads: list[Array | None], words: list[Array]) -> tuple[list[Array], list[Array]]:
+            state = _PlanRun(plan, offsets, reads, words)
+            for index, step in enumerate(plan.steps):
+                state.run(step, index)
+            self.meanings = state.meanings
+            results = [state.storages[storage] for storage in plan.results]
+            return [
+                jnp.zeros(each.shape, each.dtype) if isinstance(each, ArrayType) else each
+                for each in results
+            ], state.failures
+
+        self.call = jax.jit(run, inline=True)
+
+
+def has_flags(program: Program) -> bool:
+    """Whether the executable's last result is its flags, which also tell when a long one is done."""
+    return len(program.nodes) > 1 or program.nodes[0].plan.checked
+
+
+class ProgramFunction:
+    """A program as a function of its arguments. Calling it fills in `checks`."""
+
+    __name__ = "region"
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.checks: list[Check] = []
+        self._functions: dict[tuple[int, tuple[int, ...]], _PlanFunction] = {}
+
+    def _function(self, node: Node) -> _PlanFunction:
+        identity = node.plan.id, self.program.offsets_of(node)
+        if identity not in self._functions:
+            self._functions[identity] = _PlanFunction(node.plan, identity[1])
+        return self._functions[identity]
+
+    def __call__(self, *arguments: Array) -> tuple[Array, ...]:
+        program = self.program
+        values: dict[int, Any] = {
+            UNINITIALIZED: None,
+            **dict(zip(program.inputs, arguments, strict=False)),
+        }
+        words = {
+            word.position: lax.index_in_dim(vector, index, keepdims=False)
+            for vector, members in zip(
+                arguments[len(program.inputs) :], program.vectors.values(), strict=True
+            )
+            for index, word in enumerate(members)
+        }
+        failures: list[Array] = []
+        for index, node in enumerate(program.nodes):
+            function = self._function(node)
+            reads = [values[operand] for operand in node.operands]
+            try:
+                results, failed = function.call(
+                    reads, [words[word.position] for word in program.words_of(node)]
+                )
+            except Exception as error:
+                raise CompileError(
+                    f"{node.plan.name} at {node.plan.line} could not be lowered: {error}"
+                ) from error
+            values.update(zip(node.values, results, strict=True))
+            failures += failed
+            self.checks += [Check(index, *meaning) for meaning in function.meanings]
+        outputs = tuple(values[value] for value in program.outputs)
+        if not has_flags(program):
+            return outputs
+        return (*outputs, jnp.stack(failures) if failures else jnp.zeros(1, bool))

@@ -1,0 +1,1 @@
+"""Decides what each op call means, and appends it to a region."""

@@ -1,0 +1,206 @@
+// What PyTorch asks of a device and Python cannot register: allocators, guard, generator, hooks.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <map>
+
+#include "tape.h"
+
+namespace deferfuse {
+
+constexpr auto kType = c10::DeviceType::PrivateUse1;
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+inline const c10::Device kDevice(kType, 0);
+
+// The module deferfuse.record.callbacks. Leaked, since it outlives the interpreter.
+inline py::handle callbacks;
+inline std::atomic<bool> active{false};
+
+template <typename... Arguments>
+void call_python(const char* name, Arguments&&... arguments) {
+  py::gil_scoped_acquire gil;
+  callbacks.attr(name)(std::forward<Arguments>(arguments)...);
+}
+
+// Starts the runtime on first use. Also raises in a forked child, which clears `active`.
+inline void ensure_active() {
+  if (C10_UNLIKELY(!active.load(std::memory_order_acquire))) call_python("activate");
+}
+
+inline void check_index(c10::DeviceIndex index) {
+  TORCH_CHECK(index <= 0, "tpu:", int(index), " does not exist: a process has one device, tpu:0.");
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  // Libraries compare data_ptr() to find shared tensors, so each storage gets its own range.
+  // The addresses are not canonical and nothing may read them.
+  std::atomic<uintptr_t> next_address{uintptr_t(1) << 60};
+  static inline std::atomic<int64_t> current{0}, peak{0};
+
+  static void free_cell(void* context) {
+    current.fetch_sub(static_cast<Cell*>(context)->bytes, std::memory_order_relaxed);
+    tape.bury(static_cast<Cell*>(context));
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    ensure_active();
+    Cell* cell = cells.create();
+    cell->bytes = bytes;
+    cell->type.shape = {int64_t(bytes)};
+    int64_t total = current.fetch_add(bytes, std::memory_order_relaxed) + bytes;
+    if (total > peak.load(std::memory_order_relaxed)) peak.store(total, std::memory_order_relaxed);
+    auto address = next_address.fetch_add((bytes + 127) & ~size_t(63), std::memory_order_relaxed);
+    cell->address = bytes ? reinterpret_cast<void*>(address) : nullptr;
+    return {const_cast<void*>(cell->address), cell, free_cell, kDevice};
+  }
+  void copy_data(void*, const void*, size_t) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "The memory of a tpu tensor cannot be copied by address.");
+  }
+  bool initialized() override { return active; }
+  void emptyCache(c10::MempoolId_t) override { call_python("collect"); }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* stat : {&stats.allocated_bytes[0], &stats.reserved_bytes[0]}) {
+      stat->current = current;
+      stat->peak = peak;
+    }
+    return stats;
+  }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override { peak = current.load(); }
+};
+inline Allocator& allocator = *new Allocator;
+
+inline Cell* find_cell(const c10::Storage& storage) {
+  if (!storage) return nullptr;
+  const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (Cell* cell = pointer.cast_context<Cell>(Allocator::free_cell)) return cell;
+  return pointer.device().type() == kType ? cells.at(pointer.get()) : nullptr;
+}
+
+inline Cell& cell_of(const c10::Storage& storage) {
+  Cell* cell = find_cell(storage);
+  TORCH_CHECK(cell != nullptr, "A part of a tpu storage cannot be used by its address. Use a view of the tensor.");
+  return *cell;
+}
+
+// PjRt stages transfers itself, so pinned memory is ordinary memory that remembers its name.
+struct PinnedAllocator final : c10::Allocator {
+  static inline std::mutex lock;
+  static inline auto& blocks = *new std::map<const char*, std::pair<size_t, c10::DataPtr>>;
+
+  c10::DataPtr allocate(size_t bytes) override {
+    auto block = c10::GetDefaultCPUAllocator()->allocate(std::max<size_t>(bytes, 1));
+    void* address = block.get();
+    std::lock_guard guard(lock);
+    blocks.emplace(static_cast<char*>(address), std::pair{bytes, std::move(block)});
+    auto free_block = [](void* address) {
+      std::lock_guard guard(lock);
+      blocks.erase(static_cast<char*>(address));
+    };
+    return {address, address, free_block, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+  static bool holds(const char* address) {
+    std::lock_guard guard(lock);
+    auto after = blocks.upper_bound(address);
+    if (after == blocks.begin()) return false;
+    const auto& [start, block] = *--after;
+    return address < start + std::max<size_t>(block.first, 1);
+  }
+};
+
+// There is one ordered launch queue, so every stream is that queue.
+struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
+  static c10::Stream only_stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device device) const override { check_index(device.index()); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return kDevice;
+  }
+  c10::Stream getStream(c10::Device) const noexcept override { return only_stream(); }
+  c10::Stream getDefaultStream(c10::Device) const override { return only_stream(); }
+  c10::Stream getNewStream(c10::Device, int) const override { return only_stream(); }
+  c10::Stream exchangeStream(c10::Stream) const noexcept override { return only_stream(); }
+  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  void block(void*, const c10::Stream&) const override {}
+  void synchronizeDevice(c10::DeviceIndex) const override { call_python("synchronize"); }
+  void synchronizeStream(const c10::Stream&) const override { synchronizeDevice(0); }
+  void synchronizeEvent(void*) const override { synchronizeDevice(0); }
+  bool queryEvent(void*) const override { return synchronizeDevice(0), true; }
+  bool queryStream(const c10::Stream&) const override { return synchronizeDevice(0), true; }
+};
+
+// A seed and a count of draws, both on the host, so that randomness never cuts a region.
+// The state is those two numbers as 16 little-endian bytes. Users store it: keep the format.
+struct Generator final : c10::GeneratorImpl {
+  uint64_t words[2] = {c10::default_rng_seed_val, 0};
+
+  Generator() : c10::GeneratorImpl(kDevice, kKeys) {}
+  void set_current_seed(uint64_t seed) override { words[0] = seed, words[1] = 0; }
+  uint64_t current_seed() const override { return words[0]; }
+  void set_offset(uint64_t offset) override { words[1] = offset; }
+  uint64_t get_offset() const override { return words[1]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return words[0];
+  }
+  void set_state(const c10::TensorImpl& state) override {
+    at::detail::check_rng_state(state);
+    TORCH_CHECK(state.numel() == sizeof words, "A tpu generator's state has ", sizeof words,
+                " bytes, but this one has ", state.numel(), ". Was it saved from another device?");
+    std::memcpy(words, state.data(), sizeof words);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    auto state = at::detail::empty_cpu({sizeof words}, c10::kByte);
+    std::memcpy(state.mutable_data_ptr(), words, sizeof words);
+    return state.getIntrusivePtr();
+  }
+  Generator* clone_impl() const override {
+    auto* copy = new Generator;
+    std::memcpy(copy->words, words, sizeof words);
+    return copy;
+  }
+};
+inline at::Generator& default_generator = *new at::Generator(at::make_generator<Generator>());
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return active; }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  void setCurrentDevice(c10::DeviceIndex index) const override { check_index(index); }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override { return check_index(index), 0; }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override { return exchangeDevice(index); }
+  c10::Device getDeviceFromPtr(void*) const override { return kDevice; }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator; }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::make_generator<Generator>(); }
+  bool isPinnedPtr(const void* data) const override {
+    return PinnedAllocator::holds(static_cast<const char*>(data));
+  }
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* pinned = new PinnedAllocator;
+    return pinned;
+  }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    at::Tensor whole = at::detail::make_tensor_base<c10::TensorImpl>(
+        c10::Storage(storage), kKeys, caffe2::TypeMeta::Make<uint8_t>());
+    whole.unsafeGetTensorImpl()->set_sizes_contiguous({int64_t(storage.nbytes())});
+    call_python("resize_storage", whole, bytes);
+  }
+};
+
+}  // namespace deferfuse

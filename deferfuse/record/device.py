@@ -1,0 +1,110 @@
+"""Registers the `tpu` device with PyTorch. It imports no jax: the first use of the device does."""
+
+import os
+import threading
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from deferfuse.errors import DeviceUnavailableError
+from deferfuse.record import shim as builder
+
+NAME = "tpu"
+# Their CPU kernels look only at sizes and strides.
+_METADATA_OPS = (
+    "unfold",
+    "view_as_real",
+    "view_as_complex",
+    "is_set_to",
+    "set_.source_Storage",
+    "set_.source_Tensor",
+)
+
+shim: Any = None
+_failure: DeviceUnavailableError | None = None
+_lock = threading.RLock()
+_started_in: int | None = None  # the process that started XLA
+_door: Any = None
+
+
+class _Callbacks:
+    """What the shim calls. All but `activate` are functions of the device's door."""
+
+    def __getattr__(self, name: str) -> Any:
+        function = activate if name == "activate" else getattr(activate(), name)
+        setattr(self, name, function)
+        return function
+
+
+def register(module: ModuleType) -> DeviceUnavailableError | None:
+    """Make `module` torch.tpu. If the device cannot work, return why; using it will raise that."""
+    global shim, _failure
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        _failure = DeviceUnavailableError(
+            f"PyTorch has room for one outside device, and `{taken}` has taken it."
+        )
+        return _failure
+    try:
+        shim = builder.load()
+    except DeviceUnavailableError as error:
+        _failure = error
+    torch.utils.rename_privateuse1_backend(NAME)
+    torch._register_device_module(NAME, module)
+    if shim is not None:
+        # The device guard must be there before the process's first backward pass, even on the CPU.
+        shim.install(_Callbacks(), _METADATA_OPS)
+        torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+        torch.set_autocast_dtype(NAME, torch.bfloat16)
+    return _failure
+
+
+def require_shim() -> Any:
+    if shim is None:
+        raise DeviceUnavailableError(str(_failure))
+    return shim
+
+
+def is_in_bad_fork() -> bool:
+    return _started_in not in (None, os.getpid())
+
+
+def is_active() -> bool:
+    return _door is not None and not is_in_bad_fork()
+
+
+def start_runtime() -> None:
+    """Open the platform and load the lowerings, for either door."""
+    global _started_in
+    if is_in_bad_fork():
+        raise DeviceUnavailableError(
+            "The tpu device cannot be used in a forked child of a process that has used it. "
+            "Use the 'spawn' start method, or keep the child's tensors on the CPU."
+        )
+    with _lock:
+        if _started_in is None:
+            builder.check_torch_version()
+            from deferfuse.record import startup
+
+            startup.start()
+            _started_in = os.getpid()
+
+
+def is_started() -> bool:
+    return _started_in == os.getpid()
+
+
+def activate() -> Any:
+    """Start the device on its first use, and return its door."""
+    global _door
+    if not is_active():
+        require_shim()
+        start_runtime()
+        with _lock:
+            if _door is None:
+                from deferfuse.record import device_door
+
+                device_door.open_door()
+                _door = device_door
+    return _door

@@ -1,0 +1,235 @@
+"""The door for ordinary CPU tensors: one `defer_and_fuse` block.
+
+A recorded op returns plain CPU tensors whose memory is filled when something reads it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops.dtypes import TO_TORCH, is_inexact
+from deferfuse.record import fallback, host_memory
+from deferfuse.record.host_tape import Cell, HostTape
+from deferfuse.record.operators import Operator, Values, tensors_in
+from deferfuse.record.planner import CallPlan
+from deferfuse.record.recorder import Recorder, unobserved
+from deferfuse.record.signature import Call
+from deferfuse.record.steps import Unplannable
+from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.repeats import Pacer
+
+# Pending ops keep copies of the tensors that they read. This many bytes of them end a region.
+MOST_HELD_BYTES = 2**30
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return tensor.is_cpu and dense and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+class HostDoor:
+    def __init__(self) -> None:
+        self.tape = HostTape()
+        self._pacer = Pacer(
+            self.tape, lambda reason: launcher.materialize(self.tape, reason, wait=False)
+        )
+        self._written: set[int] = set()  # ids of the tensors that the current call writes
+        self._held_bytes = 0
+
+    def _is_stale(self, tensor: torch.Tensor) -> bool:
+        cell = self.tape.find(tensor)
+        return cell is not None and cell.stale
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.dim() > 0 or id(tensor) in self._written or self._is_stale(tensor)
+
+    def base_of(self, tensor: torch.Tensor) -> ArrayType:
+        return self._cell(tensor).type
+
+    def _cell(self, tensor: torch.Tensor) -> Cell:
+        cell = self.tape.find(tensor)
+        return cell or self.tape.watch(
+            tensor, host_memory.type_for(tensor, tensor.untyped_storage().nbytes())
+        )
+
+    def record(self, operator: Operator, values: Values) -> Any:
+        tensors = list(tensors_in(values))
+        target = operator.named(values).get("device") if "device" in operator.names else None
+        elsewhere = (
+            target is not None and target.type != "cpu"
+            if target or tensors
+            else operator.lowering is None
+        )
+        # Draws come from the CPU's own generator, so a block changes no random number.
+        at_once = operator.random or operator.resizes or operator.op.namespace == "profiler"
+        if (
+            elsewhere
+            or at_once
+            or not all(map(is_plain, tensors))
+            or self._is_tiny(operator, values, tensors)
+        ):
+            return self._run_now(operator, values, "read")
+        self._written = {
+            id(each) for index in operator.mutated(values) for each in tensors_in(values[index])
+        }
+        try:
+            call, made = Recorder.plan(operator, values, self, self._resize)
+        except Unplannable as refusal:
+            reason = str(refusal)
+        else:
+            if not made.plan.random:
+                return self._append(call, made)
+            return self._run_now(operator, values, "read")
+        is_read = operator.data_dependent or operator.rewrite is not None
+        result = self._run_now(operator, values, "read" if is_read else "fallback")
+        if not is_read:
+            fallback.count(operator, reason)
+        return result
+
+    def _is_tiny(self, operator: Operator, values: Values, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the op is bookkeeping on known numbers, like an optimizer's step counter."""
+        if any(each.numel() > 1 or self._is_stale(each) for each in tensors):
+            return False
+        sizes = operator.named(values).get("size")
+        return (
+            all(size <= 1 for size in sizes)
+            if isinstance(sizes, list)
+            else bool(tensors) or operator.name == "scalar_tensor"
+        )
+
+    def _run_now(self, operator: Operator, values: Values, reason: str) -> Any:
+        shape_only = operator.name.endswith("_like") or (
+            operator.name == "set_" and not isinstance(values[-1], list)
+        )
+        tensors = [] if shape_only else [*filter(is_plain, tensors_in(values))]
+        self.synchronize(tensors, reason)
+        result = operator.call(values)
+        written = [each for index in operator.mutated(values) for each in tensors_in(values[index])]
+        if not shape_only:
+            self.invalidate(filter(is_plain, written))
+        return result
+
+    def _resize(self, tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        self.synchronize([tensor], "read")
+        tensor.resize_(sizes).as_strided_(sizes, strides)
+        self.invalidate([tensor])
+
+    def _append(self, call: Call, made: CallPlan) -> Any:
+        tape, plan = self.tape, made.plan
+        operands = [self._cell(tensor) for tensor in call.operands]
+        backward = torch._C._current_graph_task_id() != -1
+        forward = (
+            not backward
+            and torch.is_grad_enabled()
+            and any(each.requires_grad for each in call.tensors)
+        )
+        token = tape.token(made, operands, forward or backward)
+        if (cue := tape.cue(token, forward)) is not None:
+            with launcher.lock:
+                self._pacer.answer(cue)
+        for index in plan.reads:
+            if not operands[index].stale and not operands[index].value:
+                self._upload(operands[index])
+        results = [
+            torch.empty_strided(view.shape, view.strides, dtype=TO_TORCH[view.dtype], device="cpu")
+            for view in made.fresh
+        ]
+        fresh = [
+            tape.watch(result, plan.storages[view.storage])
+            for result, view in zip(results, made.fresh, strict=True)
+        ]
+        for cell in fresh:
+            cell.fresh = True
+        tape.append(call, made, operands, fresh, token, backward)
+        for cell, tensor in zip(operands, call.operands, strict=True):
+            if cell.exposed:
+                self.expose(tensor)
+        returns: list[Any] = []
+        for argument, is_list, items in made.returns:
+            picked = [results[item] if item >= 0 else None for item in items]
+            returns.append(
+                call.values[argument] if argument >= 0 else picked if is_list else picked[0]
+            )
+        return call.operator.from_list(returns)
+
+    def _memory(self, cell: Cell) -> np.ndarray:
+        storage = cell.storage()
+        if storage is None:
+            return np.empty(cell.type.shape, cell.type.dtype)
+        if storage.nbytes() < cell.type.nbytes:
+            raise RuntimeError(
+                "A storage was shrunk inside defer_and_fuse while its value was in use."
+            )
+        return host_memory.array_at(storage, storage.data_ptr(), cell.type)
+
+    def _upload(self, cell: Cell) -> None:
+        _, pending = self.tape.counts()
+        self._held_bytes = self._held_bytes + cell.type.nbytes if pending else 0
+        if self._held_bytes > MOST_HELD_BYTES:
+            self._held_bytes = 0
+            launcher.materialize(self.tape, "memory")
+        launcher.collect(self.tape)
+        cell.value = launcher.upload(self._memory(cell))
+
+    def _write_back(self, cell: Cell) -> None:
+        with launcher.lock:
+            array = launcher.read(cell.value)
+        memory = self._memory(cell)
+        if memory.nbytes < 2**20:
+            np.copyto(memory, array)
+        else:
+            # New pages are the cost of a large copy, and PyTorch spreads them over its threads.
+            target = torch.from_numpy(memory.reshape(-1).view(np.uint8))
+            target.copy_(host_memory.borrow(array, target))
+        cell.stale = cell.fresh = False
+
+    def synchronize(self, tensors: Iterable[torch.Tensor], reason: str) -> None:
+        """Bring the memory of these tensors up to date."""
+        for cell in filter(None, map(self.tape.find, tensors)):
+            if cell.pending >= 0:
+                launcher.materialize(self.tape, reason)
+            if cell.stale:
+                with unobserved():
+                    self._write_back(cell)
+
+    def invalidate(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Drop the copies of tensors whose memory may be changed from outside."""
+        for cell in filter(None, map(self.tape.find, tensors)):
+            if cell.exposed:
+                self.tape.release(cell)
+            elif not cell.stale:
+                self.tape.forget(cell)
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Keep a tensor's memory in step from now on, since code outside PyTorch can reach it."""
+        self.synchronize([tensor], "read")
+        self._cell(tensor).exposed = True
+        self.invalidate([tensor])
+
+    def close(self) -> None:
+        """Fill every tensor that is still alive. No error may leave one unfilled."""
+        errors: list[BaseException] = []
+        # The first attempt reports a failure or takes a Ctrl-C, and the second gets past it.
+        for _ in range(2):
+            try:
+                launcher.materialize(self.tape, "block exit")
+                break
+            except BaseException as error:
+                errors.append(error)
+        with unobserved():
+            for cell in list(self.tape.cells.values()):
+                try:
+                    if cell.stale and cell.storage() is not None:
+                        self._write_back(cell)
+                except BaseException as error:
+                    errors.append(error)
+                    # A plain tensor cannot raise when it is read later, but it can look wrong.
+                    if cell.fresh:
+                        self._memory(cell)[...] = np.nan if is_inexact(cell.type.dtype) else 0
+                self.tape.forget(cell)
+        launcher.collect(self.tape)
+        if errors:
+            raise errors[0]

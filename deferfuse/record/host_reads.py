@@ -1,0 +1,90 @@
+"""Catches the reads of CPU memory that never reach a dispatch mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from deferfuse.record.host_door import HostDoor, is_plain
+from deferfuse.record.operators import tensors_in
+
+# The memory stays reachable from outside PyTorch.
+_EXPOSING = frozenset({"numpy", "__array__", "__dlpack__", "share_memory_"})
+# The memory is used by its address, and may be written.
+_ADDRESSING = frozenset(
+    {
+        *(
+            "data_ptr",
+            "untyped_storage",
+            "storage",
+            "_typed_storage",
+            "__reduce_ex__",
+            "__deepcopy__",
+        ),
+        *("apply_", "map_", "map2_"),
+    }
+)
+_READING = frozenset(
+    {
+        "tolist",
+        "__repr__",
+        "__format__",
+        "const_data_ptr",
+        "tensor",
+        "as_tensor",
+        "asarray",
+        "new_tensor",
+    }
+)
+# Composite kernels that read integer tensors of lengths or indices by their address.
+_READING_INTEGERS = frozenset(
+    {
+        *("tensor_split", "_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss"),
+        *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    }
+)
+# A mode is off while it handles a call, and these run the user's hooks.
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+
+class HostReads(TorchFunctionMode):
+    def __init__(self, door: HostDoor) -> None:
+        self._door = door
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if (
+            name in _READING
+            or name in _ADDRESSING
+            or name in _EXPOSING
+            or name in _READING_INTEGERS
+        ):
+            self._prepare(name, [*args, *kwargs.values()])
+            if name == "__repr__":
+                with torch._C._DisableTorchDispatch():
+                    return func(*args, **kwargs)
+        elif _redispatch is not None and func in _BACKWARD:
+            with self:
+                return _redispatch(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _prepare(self, name: str, arguments: list[Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            tensors = [each for each in tensors_in(arguments) if is_plain(each)]
+            if name in _READING_INTEGERS:
+                tensors = [each for each in tensors if not each.is_floating_point()]
+            elif name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+                tensors = [
+                    each for each in tensors if not any(each is argument for argument in arguments)
+                ]
+            self._door.synchronize(tensors, "read")
+            if name in _ADDRESSING:
+                self._door.invalidate(tensors)
+            elif name in _EXPOSING:
+                for tensor in tensors:
+                    self._door.expose(tensor)

@@ -1,0 +1,155 @@
+"""What recording needs to know of an op, whatever it is called with."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from deferfuse.ops import registry, schemas
+from deferfuse.ops.registry import Lowering
+from deferfuse.ops.schemas import Op
+
+Values = list[Any]
+
+# These make or rearrange tensors without reading them, though their schemas do not say so.
+_METADATA_ONLY = frozenset(
+    {
+        *(
+            "empty",
+            "empty_strided",
+            "empty_like",
+            "empty_permuted",
+            "new_empty",
+            "new_empty_strided",
+        ),
+        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_efficientzerotensor"),
+        *("is_same_size", "is_set_to", "is_pinned", "_has_same_storage_numel", "_fused_sdp_choice"),
+    }
+)
+# These replace a tensor's storage or change its size.
+_RESIZING = frozenset({"set_", "resize_", "resize_as_", "_resize_output_"})
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors in an argument, a list of arguments or a result."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return [map_tensors(function, item) for item in value]
+    return value
+
+
+class Operator:
+    """An op overload. A call's `values` are all its arguments, in the order of its schema."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.name: str = op.overloadpacket.__name__
+        self.arguments = op._schema.arguments
+        self.names = [each.name for each in self.arguments]
+        self._defaults = [each.default_value for each in self.arguments]
+        self._positional = sum(not each.kwarg_only for each in self.arguments)
+        self.written = [
+            index for index, each in enumerate(self.arguments) if schemas.is_written(each)
+        ]
+        self.outs = [index for index in self.written if self.arguments[index].kwarg_only]
+        is_aten = op.namespace == "aten"
+        self.resizes = is_aten and self.name in _RESIZING
+        is_view = op.is_view or torch.Tag.inplace_view in op.tags
+        self.metadata_only = (
+            is_aten and not self.resizes and (is_view or self.name in _METADATA_ONLY)
+        )
+        self.random = torch.Tag.nondeterministic_seeded in op.tags
+        self.data_dependent = bool(
+            {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
+        )
+        self.foreach = is_aten and self.name.startswith(schemas.FOREACH)
+        self.rewrite = registry.REWRITES.get(op)
+        self.lowering: Lowering | None = registry.find(registry.LOWERINGS, op)
+        # The arguments as the lowering knows them: for a foreach op, those of its element.
+        self.parameters = self.arguments
+        if self.foreach and self.outs:
+            self.lowering = None
+        elif self.lowering is None:
+            elements = [
+                each for each in schemas.element_overloads(op) if each in registry.LOWERINGS
+            ]
+            if elements:
+                self.lowering, self.parameters = (
+                    registry.LOWERINGS[elements[0]],
+                    elements[0]._schema.arguments,
+                )
+        # Whether numbers in each argument are inputs of the executable.
+        self.varying = [self.is_varying(each) for each in self.parameters[: len(self.arguments)]]
+        # For each result, the argument that it hands back, if any.
+        self.returned = [self._argument_of(each) for each in op._schema.returns]
+
+    def is_varying(self, parameter: Any) -> bool:
+        if self.lowering is None or parameter.name in self.lowering.static:
+            return False
+        return parameter.name in self.lowering.runtime or schemas.type_name(parameter) in (
+            "Tensor",
+            "number",
+        )
+
+    def _argument_of(self, result: Any) -> int | None:
+        if not schemas.is_written(result):
+            return None
+        names = result.alias_info.before_set
+        return next(
+            index for index in self.written if self.arguments[index].alias_info.before_set == names
+        )
+
+    def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Values:
+        rest = zip(self.names[len(positional) :], self._defaults[len(positional) :], strict=True)
+        return [*positional, *(keywords.get(name, default) for name, default in rest)]
+
+    def split(self, values: Values) -> tuple[Values, dict[str, Any]]:
+        count = self._positional
+        return values[:count], dict(zip(self.names[count:], values[count:], strict=True))
+
+    def call(self, values: Values) -> Any:
+        positional, keywords = self.split(values)
+        return self.op(*positional, **keywords)
+
+    def call_kernel(self, key: torch._C.DispatchKey, values: Values) -> Any:
+        positional, keywords = self.split(values)
+        return self.op._op_dk(key, *positional, **keywords)
+
+    def replaced(self, values: Values, **replacements: Any) -> Values:
+        """`values` with the named arguments changed, where the op has them."""
+        return [
+            replacements.get(name, value) for name, value in zip(self.names, values, strict=True)
+        ]
+
+    def named(self, values: Values) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def mutated(self, values: Values) -> list[int]:
+        """The arguments that this call writes, whether or not the schema says so."""
+        if self.lowering is None or self.lowering.mutates is None:
+            return self.written
+        return sorted(
+            {*self.written, *map(self.names.index, self.lowering.mutates(self.named(values)))}
+        )
+
+    def as_list(self, result: Any) -> list[Any]:
+        """A call's result, as one item for each return of the schema."""
+        return [result] if len(self.returned) == 1 else list(result or ())[: len(self.returned)]
+
+    def from_list(self, results: list[Any]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+@cache
+def operator_of(op: Op) -> Operator:
+    return Operator(op)

@@ -1,0 +1,149 @@
+"""Makes the plan for one call."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from deferfuse.errors import user_line
+from deferfuse.graph.arrays import View
+from deferfuse.graph.plan import Plan
+from deferfuse.ops.schemas import functional_name
+from deferfuse.record.decompose import Tracer, is_lowered, source_of
+from deferfuse.record.inference import Geometry, Outcome, infer
+from deferfuse.record.operators import tensors_in
+from deferfuse.record.signature import Call
+from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype
+
+
+@dataclass
+class CallPlan:
+    """A plan, and how a tape binds it to each call with one signature."""
+
+    plan: Plan
+    offsets: list[int]  # the tensor, among the call's, that supplies each offset slot
+    fresh: list[View]
+    # For each return of the schema: the argument that it hands back, or else fresh tensors by
+    # number, where -1 is an undefined tensor. The flag says whether they form a list.
+    returns: list[tuple[int, bool, list[int]]]
+    # False when the plan holds the value of a number that the signature knows only by its range.
+    repeatable: bool
+    native: Any = None
+
+
+class ResizeFirst(Exception):
+    """These `out=` tensors must take these sizes and strides before the call can be planned."""
+
+    def __init__(self, resizes: list[tuple[torch.Tensor, Geometry]]) -> None:
+        self.resizes = resizes
+
+
+class _Symbols:
+    """Turns a call's tensors into views, and its run-time numbers into slots."""
+
+    def __init__(self, call: Call, runtime_numbers: bool) -> None:
+        self.call = call
+        self.offsets: list[int] = []
+        self.offset_views: list[View] = []
+        self.froze_a_number = False
+        self._runtime_numbers = runtime_numbers
+        self._tensor_count = 0
+        self.values = [
+            self._convert(value, argument, -1) for argument, value in enumerate(call.values)
+        ]
+
+    def _convert(self, value: Any, argument: int, item: int) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._convert(each, argument, index) for index, each in enumerate(value)]
+        if isinstance(value, torch.Tensor):
+            if self.call.door.holds(value):
+                return self._view(value)
+            return Given(value.item(), (argument, item), array_dtype(value.dtype))
+        if isinstance(value, int | float | complex) and self.call.operator.varying[argument]:
+            if self._runtime_numbers:
+                return Given(value, (argument, item))
+            self.froze_a_number = True
+        return value
+
+    def _view(self, tensor: torch.Tensor) -> View:
+        operand = self.call.operand_of(tensor)
+        view = View(operand, array_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
+        view = replace(view, conjugate=tensor.is_conj(), negative=tensor.is_neg())
+        if tensor.numel() and not view.covers(self.call.bases[operand]):
+            view = replace(view, offset_slot=len(self.offsets))
+            self.offsets.append(self._tensor_count)
+            self.offset_views.append(view)
+        self._tensor_count += 1
+        return view
+
+
+def _check_outs(call: Call, outcome: Outcome) -> None:
+    outs = tensors_in([call.values[index] for index in call.operator.outs])
+    geometries = [
+        leaf
+        for part in outcome.outs
+        for leaf in (part if isinstance(part, list) else [part])
+        if leaf
+    ]
+    resizes = [
+        (out, geometry)
+        for out, geometry in zip(outs, geometries, strict=True)
+        if out.shape != geometry.shape
+    ]
+    if resizes:
+        raise ResizeFirst(resizes)
+
+
+def _returns(
+    call: Call, results: list[Any]
+) -> tuple[list[View], list[tuple[int, bool, list[int]]]]:
+    fresh: list[View] = []
+    returns = []
+    for argument, result in zip(call.operator.returned, results, strict=True):
+        items = []
+        for view in (
+            [] if argument is not None else result if isinstance(result, list) else [result]
+        ):
+            items.append(-1 if view is None else len(fresh))
+            fresh += filter(None, [view])
+        returns.append((-1 if argument is None else argument, isinstance(result, list), items))
+    return fresh, returns
+
+
+def make_plan(call: Call) -> CallPlan:
+    """Raises the CPU's error for a bad call, and Unplannable for one that must fall back."""
+    operator = call.operator
+    lowered = is_lowered(operator, call.values)
+    if not lowered and (operator.data_dependent or source_of(operator.op) is None):
+        raise Unplannable(f"{operator.op} has no lowering")
+    symbols = _Symbols(call, runtime_numbers=lowered)
+    numbers = [each for each in tensors_in(call.values) if not call.door.holds(each)]
+    try:
+        outcome = infer(operator, call.values, numbers)
+    except Exception as error:
+        if lowered:
+            raise
+        # The made-up data may be to blame. With the real data, the CPU raises only a real error.
+        raise Unplannable(str(error)) from error
+    _check_outs(call, outcome)
+    builder = Builder(call.bases)
+    results = builder.allocate_results(operator, symbols.values, outcome)
+    if lowered:
+        builder.add(operator, symbols.values, results, operator.mutated(call.values))
+    elif not outcome.is_empty() or operator.written:
+        try:
+            Tracer(builder).plan(operator, symbols.values, results)
+        except Exception as error:
+            raise Unplannable(str(error)) from error
+    fresh, returns = _returns(call, results)
+    plan = Plan(
+        functional_name(operator.name),
+        tuple(builder.storages),
+        len(call.bases),
+        tuple(builder.steps),
+        tuple(view.storage for view in fresh),
+        tuple(builder.slots),
+        tuple(symbols.offset_views),
+        user_line(),
+    )
+    return CallPlan(plan, symbols.offsets, fresh, returns, not symbols.froze_a_number)

@@ -1,0 +1,102 @@
+"""Which ops the shim takes by name, and how autocast treats each."""
+
+from collections.abc import Iterable
+
+import torch
+
+from deferfuse.ops import registry, schemas
+from deferfuse.ops.schemas import Op
+from deferfuse.record import device
+
+_LOWER_PRECISION = frozenset(
+    {
+        *("conv1d", "conv2d", "conv3d", "conv_tbc", "_convolution", "prelu", "mkldnn_rnn_layer"),
+        *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+        *("mm", "bmm", "addmm", "addbmm", "baddbmm", "matmul", "linear", "linalg_vecdot"),
+        *("scaled_dot_product_attention", "_native_multi_head_attention"),
+    }
+)
+_WIDEST = frozenset({"cat", "stack", "index_copy"})
+
+
+def _aten_names(key: str) -> set[str]:
+    return {
+        name
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+        if name.startswith("aten::")
+    }
+
+
+def _may_change_device(op: Op) -> bool:
+    """The composite kernel of an op like `full_like` must sort out where its result goes."""
+    kinds = [schemas.type_name(each) for each in op._schema.arguments if not schemas.is_out(each)]
+    return "Device" in kinds and "Tensor" in kinds
+
+
+def whole_ops(direct: Iterable[Op]) -> list[str]:
+    """The ops whose composite kernels the device overrides. Any other op with one runs it."""
+    listed = [*registry.LOWERINGS, *registry.DECOMPOSITIONS, *registry.REWRITES, *direct]
+    names = {op.name() for op in listed if op.namespace == "aten" and not _may_change_device(op)}
+    stems = {name.partition(".")[0] for name in names}
+    for name in _aten_names("CompositeExplicitAutograd") | _aten_names(
+        "CompositeExplicitAutogradNonFunctional"
+    ):
+        stem = name.partition(".")[0]
+        if (
+            "aten::" + schemas.functional_name(stem.removeprefix("aten::")) in stems
+            or schemas.FOREACH in stem
+        ):
+            op = schemas.find_op(name)
+            functional = schemas.functional_form(op)
+            is_foreach = schemas.FOREACH in stem
+            has_out = any(map(schemas.is_out, op._schema.arguments))
+            known = functional in registry.LOWERINGS or functional in registry.DECOMPOSITIONS
+            if (known and not (is_foreach and has_out)) or not registry.LOWERINGS.keys().isdisjoint(
+                schemas.element_overloads(op)
+            ):
+                names.add(name)
+    # The composite kernel of a structured op only calls its `out=` form.
+    names |= _aten_names("CPU") & _aten_names("CompositeExplicitAutogradNonFunctional")
+    return sorted(name.removeprefix("aten::") for name in names - _aten_names("PrivateUse1"))
+
+
+def autocast_ops() -> list[list[str]]:
+    """The ops that autocast runs in its own dtype, in float32 and in the widest, as on the CPU."""
+    groups: list[list[str]] = [[], [], []]
+    for qualified in sorted(_aten_names("AutocastCPU")):
+        name = qualified.removeprefix("aten::")
+        stem = name.partition(".")[0]
+        groups[0 if stem in _LOWER_PRECISION else 2 if stem in _WIDEST else 1].append(name)
+    return groups
+
+
+def print_from_the_host() -> None:
+    """Format a copy, as PyTorch does for its own lazy devices: it takes a dozen ops and reads."""
+    original = torch._tensor_str._tensor_str
+
+    def tensor_str(tensor: torch.Tensor, indent: int) -> str:
+        is_ours = tensor.device.type == device.NAME and type(tensor) in (
+            torch.Tensor,
+            torch.nn.Parameter,
+        )
+        return str(original(tensor.cpu() if is_ours else tensor, indent))
+
+    torch._tensor_str._tensor_str = tensor_str
+
+
+def allow_moving_parameters() -> torch.library.Library:
+    """Let `model.to("tpu")` keep its Parameter objects, and so tied weights and optimizers."""
+
+    def is_plain(tensor: torch.Tensor) -> bool:
+        dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+        is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        return dense and not is_subclass and tensor.device.type in ("cpu", "cuda", device.NAME)
+
+    def compatible(first: torch.Tensor, second: torch.Tensor) -> bool:
+        same = torch._C._dispatch_keys(first) == torch._C._dispatch_keys(second)
+        return same or (is_plain(first) and is_plain(second))
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl("_has_compatible_shallow_copy_type", compatible, key)  # type: ignore[no-untyped-call]
+    return library

@@ -1,0 +1,233 @@
+"""Builds a plan's steps from op calls whose tensors have become views."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from deferfuse.graph.arrays import ArrayType, View, dense_order, dense_strides, memory_order
+from deferfuse.graph.plan import Constant, Number, Size, Slot, SlotKind, Step
+from deferfuse.ops import dtypes, registry, schemas
+from deferfuse.ops.dtypes import BOOL, FLOAT32, FLOAT64, FROM_TORCH, INT32, INT64
+from deferfuse.ops.registry import Lowering, aten
+from deferfuse.record.inference import Geometry, Outcome
+from deferfuse.record.operators import Operator, Values
+
+
+class Unplannable(Exception):
+    """The call cannot run on the device."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """A number among a call's arguments, or in a 0-dim tensor of `dtype`."""
+
+    value: Any
+    # Its argument and its position in that list. Without a place it is a constant.
+    place: tuple[int, int] | None = None
+    dtype: np.dtype | None = None
+
+
+def array_dtype(dtype: torch.dtype) -> np.dtype:
+    if dtype not in FROM_TORCH:
+        raise Unplannable(f"{dtype} has no array type")
+    return FROM_TORCH[dtype]
+
+
+def _python_dtype(value: Any) -> np.dtype:
+    """The dtype that a Python number has in promotion."""
+    if isinstance(value, int):
+        return BOOL if isinstance(value, bool) else INT64
+    default = FROM_TORCH[torch.get_default_dtype()]
+    return dtypes.complex_of(default) if isinstance(value, complex) else default
+
+
+def _flat(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list) else (value,)
+
+
+def _promotion(
+    kind: str, operands: Sequence[Any], result: np.dtype | None
+) -> tuple[np.dtype, np.dtype]:
+    tensors = [each for each in operands if isinstance(each, View)]
+    given = [each for each in operands if isinstance(each, Given)]
+    common = dtypes.promote(
+        [each.dtype for each in tensors if each.shape],
+        [each.dtype for each in tensors if not each.shape]
+        + [each.dtype for each in given if each.dtype is not None],
+        [_python_dtype(each.value) for each in given if each.dtype is None],
+    )
+    if kind == "float" and not dtypes.is_inexact(common):
+        common = FROM_TORCH[torch.get_default_dtype()]
+    elif (
+        kind == "common"
+        and result is not None
+        and dtypes.category(result) == 1 < dtypes.category(common)
+    ):
+        common = result  # as in hardtanh of integers, whose bounds are floats
+    return common, dtypes.computation_dtype(common)
+
+
+def _number_dtype(value: Any, views: Sequence[View]) -> np.dtype:
+    """The narrowest dtype in which a number loses nothing against the tensors of its op."""
+    inexact = [dtypes.real_of(each.dtype) for each in views if dtypes.is_inexact(each.dtype)]
+    if inexact:
+        real = FLOAT64 if FLOAT64 in inexact else FLOAT32
+    elif isinstance(value, int):
+        return (
+            INT64
+            if any(each.dtype.itemsize == 8 or each.dtype == np.uint32 for each in views)
+            else INT32
+        )
+    else:
+        real = FLOAT64 if any(each.dtype.itemsize >= 4 for each in views) else FLOAT32
+    return dtypes.complex_of(real) if isinstance(value, complex) else real
+
+
+class Builder:
+    def __init__(self, operands: Sequence[ArrayType]) -> None:
+        self.storages = list(operands)
+        self.steps: list[Step] = []
+        self.slots: dict[Slot, int] = {}
+
+    def allocate(self, geometry: Geometry) -> View:
+        """A view of a new storage."""
+        shape, strides = geometry.shape, geometry.strides
+        if dense_order(shape, strides) is None and any(
+            stride == 0 and size > 1 for size, stride in zip(shape, strides, strict=True)
+        ):
+            strides = dense_strides(shape, memory_order(strides))
+        view = View(len(self.storages), array_dtype(geometry.dtype), shape, strides)
+        self.storages.append(view.own_base())
+        return view
+
+    def allocate_results(self, operator: Operator, values: Values, outcome: Outcome) -> list[Any]:
+        """For each return of the schema: a view, None, or a list of them."""
+
+        def allocate(result: Any) -> Any:
+            if isinstance(result, list):
+                return [allocate(item) for item in result]
+            if result is not None and not isinstance(result, Geometry):
+                raise Unplannable("a result is not a tensor")
+            return result and self.allocate(result)
+
+        pairs = zip(operator.returned, outcome.results, strict=True)
+        return [
+            allocate(result) if argument is None else values[argument] for argument, result in pairs
+        ]
+
+    def copy(self, source: View | Given | Constant, destination: View) -> None:
+        argument = (
+            self._number(source, _number_dtype(source.value, [destination]))
+            if isinstance(source, Given)
+            else source
+        )
+        self.steps.append(
+            Step(registry.LOWERINGS[aten.clone.default], (argument,), {}, (destination,))
+        )
+
+    def add(
+        self, operator: Operator, values: Values, results: list[Any], mutated: Sequence[int]
+    ) -> None:
+        """Add the steps of a lowered call."""
+        assert operator.lowering is not None
+        destinations = results + [
+            values[index] for index in mutated if index not in operator.returned
+        ]
+        if not operator.foreach:
+            self._add_step(operator, operator.lowering, values, list(_flat(destinations)))
+            return
+        for index, destination in enumerate(destinations[0]):
+            element = [value[index] if isinstance(value, list) else value for value in values]
+            element += [each.default_value for each in operator.parameters[len(values) :]]
+            self._add_step(operator, operator.lowering, element, [destination])
+
+    def _add_step(
+        self, operator: Operator, lowering: Lowering, values: Values, destinations: list[Any]
+    ) -> None:
+        if all(view is None or 0 in view.shape for view in destinations):
+            return
+        positional, keywords = [], {}
+        for parameter, value in zip(operator.parameters, values, strict=True):
+            if parameter.name in lowering.keywords:
+                keywords[parameter.name] = self._classify(operator, lowering, parameter, value)
+            elif not parameter.kwarg_only and parameter.name not in schemas.PLUMBING:
+                positional.append(self._classify(operator, lowering, parameter, value))
+        promotion = None
+        if lowering.promotion is not None:
+            result = None if operator.written else destinations[0].dtype
+            promotion = _promotion(lowering.promotion, list(_flat(positional)), result)
+        views = [
+            each
+            for each in _flat([*positional, *keywords.values(), *destinations])
+            if isinstance(each, View)
+        ]
+
+        def finish(value: Any) -> Any:
+            if isinstance(value, list):
+                return [finish(item) for item in value]
+            if not isinstance(value, Given):
+                return value
+            if promotion is None:
+                return self._number(
+                    value, _number_dtype(value.value, views) if value.dtype is None else value.dtype
+                )
+            return self._number(value, promotion[0 if lowering.promotion == "compare" else 1])
+
+        keywords = {name: finish(value) for name, value in keywords.items()}
+        if "precision" in lowering.needs:
+            keywords["precision"] = "highest"
+        self.steps.append(
+            Step(lowering, tuple(map(finish, positional)), keywords, tuple(destinations), promotion)
+        )
+
+    def _classify(self, operator: Operator, lowering: Lowering, parameter: Any, value: Any) -> Any:
+        """Sort an argument into arrays (a View, Given or Constant), sizes and static values."""
+        if isinstance(value, list | tuple):
+            return [self._classify(operator, lowering, parameter, item) for item in value]
+        if isinstance(value, View):
+            return value.type if parameter.name in lowering.shape_only else value
+        if isinstance(value, torch.dtype):
+            return array_dtype(value)
+        if isinstance(value, int | float | complex):
+            value = Given(value)
+        if not isinstance(value, Given):
+            return value
+        if value.dtype is not None:
+            return ArrayType((), value.dtype) if parameter.name in lowering.shape_only else value
+        special = lowering.special.get(parameter.name, ())
+        if repr(value.value) in map(repr, special):
+            return value.value
+        if operator.is_varying(parameter):
+            return value
+        return Size(value.value) if schemas.type_name(parameter) == "SymInt" else value.value
+
+    def _number(self, given: Given, dtype: np.dtype) -> Number | Constant:
+        value = given.value
+        if dtypes.is_inexact(dtype) or not isinstance(value, int):
+            # A float that becomes an integer or a bool is converted on the device, as a tensor is.
+            wide = (
+                dtype.itemsize >= 4
+                if not dtypes.is_inexact(dtype)
+                else dtypes.real_of(dtype) == FLOAT64
+            )
+            stored = FLOAT64 if wide else FLOAT32
+        else:
+            stored = (
+                INT64 if dtype.itemsize == 8 or dtype == BOOL != _python_dtype(value) else INT32
+            )
+        if given.place is None:
+            with np.errstate(all="ignore"):
+                exact = np.array(
+                    value.real if not dtypes.is_complex(dtype) and dtype != BOOL else value
+                )
+                return Constant(exact.astype(dtype).tobytes(), ArrayType((), dtype))
+        if isinstance(value, complex):
+            kinds = [SlotKind.REAL, SlotKind.IMAGINARY]
+        else:
+            kinds = [SlotKind.INTEGER if stored.kind == "i" else SlotKind.FLOAT]
+        slots = [Slot(*given.place, kind, stored) for kind in kinds]
+        return Number(tuple(self.slots.setdefault(slot, len(self.slots)) for slot in slots), dtype)

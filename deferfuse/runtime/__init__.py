@@ -1,0 +1,1 @@
+"""Turns regions into launches. Owns the threads and the locks."""

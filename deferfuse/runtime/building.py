@@ -1,0 +1,113 @@
+"""Lowers and compiles one program, and packs the result for the shared tiers."""
+
+import json
+from dataclasses import astuple, dataclass
+from functools import cache
+
+import torch
+
+from deferfuse import ops
+from deferfuse.errors import CompileError
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.graph.fingerprint import fingerprint
+from deferfuse.graph.program import Program
+from deferfuse.liveness.analysis import analyze
+from deferfuse.ops.dtypes import BOOL
+from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
+from deferfuse.xla import client, compiler
+from deferfuse.xla.buffers import is_out_of_memory
+from deferfuse.xla.compiler import Executable
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Executable
+    checks: list[Check]
+
+
+@cache
+def options_key() -> int:
+    """The third part of every key."""
+    options = sorted(compiler.default_options().items())
+    return fingerprint(
+        (options, client.describe_target(), ops.source_version(), str(torch.__version__))
+    )
+
+
+def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
+    flags = [ArrayType((max(len(checks), 1),), BOOL)] if has_flags(program) else []
+    return [*program.outputs.values(), *flags]
+
+
+def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
+    function = ProgramFunction(program)
+    return compiler.lower(function, program.argument_types, program.donations), function.checks
+
+
+def _compile(program: Program) -> Compiled:
+    module, checks = lower(program)
+    return Compiled(
+        Executable.compile(module, compiler.default_options(), _result_types(program, checks)),
+        checks,
+    )
+
+
+def _first_refused(program: Program) -> int:
+    """The first node that the compiler refuses, by halving: it does not say which."""
+    passes, fails = 0, len(program.nodes)
+    while fails - passes > 1:
+        middle = (passes + fails) // 2
+        nodes = program.nodes[:middle]
+        part = analyze(
+            nodes, [value for node in nodes[passes:] for value in node.values], (), program.offsets
+        )
+        try:
+            _compile(part)
+            passes = middle
+        except Exception:
+            fails = middle
+    return fails - 1
+
+
+def build(program: Program) -> Compiled:
+    try:
+        return _compile(program)
+    except CompileError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        plan = program.nodes[_first_refused(program)].plan
+        raise CompileError(f"{plan.name} at {plan.line} could not be compiled: {error}") from error
+
+
+def compiler_works() -> bool:
+    """Whether even the smallest program compiles. If not, no op is to blame for a failure."""
+    scalar = ArrayType((), BOOL)
+    try:
+        Executable.compile(
+            compiler.lower(lambda flag: (~flag,), [scalar], {}),
+            compiler.default_options(),
+            [scalar],
+        )
+    except Exception:
+        return False
+    return True
+
+
+def serialize(compiled: Compiled) -> bytes:
+    """One line of JSON that says what the flags mean, then PjRt's own bytes."""
+    return (
+        json.dumps([astuple(check) for check in compiled.checks]).encode()
+        + b"\n"
+        + compiled.executable.serialize()
+    )
+
+
+def deserialize(data: bytes, program: Program) -> Compiled:
+    header, _, body = data.partition(b"\n")
+    checks = [Check(*fields) for fields in json.loads(header)]
+    return Compiled(
+        Executable.deserialize(body, compiler.default_options(), _result_types(program, checks)),
+        checks,
+    )

@@ -1,0 +1,224 @@
+"""The table of values, and the one ordered queue of regions that make them.
+
+A value is *pending* while its op is on a tape, *scheduled* while its region is in the queue,
+*ready* once it has a buffer, which the device may still be filling, and *failed* if the ledger
+says so. A region leaves the queue only after its launch, so no error or Ctrl-C can lose it.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+from itertools import count
+
+import numpy as np
+
+from deferfuse.counters import counters
+from deferfuse.errors import CompileError, RecompileError
+from deferfuse.graph.region import Region
+from deferfuse.runtime import building
+from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.faults import Fault, Ledger
+from deferfuse.runtime.pool import Pool
+from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe, RecipeBook
+from deferfuse.runtime.salvage import run_op_by_op
+from deferfuse.runtime.tape import Tape
+from deferfuse.xla import buffers
+from deferfuse.xla.buffers import Buffer, DeviceError
+
+# The host may run this far ahead: of the compiler, and of the device in launches of many ops.
+_MOST_QUEUED = 8
+_MOST_IN_FLIGHT = 2
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.ids = count(ID_BLOCK, ID_BLOCK)
+        self.queue: list[Region] = []
+        self.buffers: dict[int, Buffer] = {}
+        self.ledger = Ledger()
+        self.book = RecipeBook()
+        self.pool = Pool()
+        self._waiting: dict[int, tuple[Recipe, Future[Compiled]]] = {}  # by the region's first id
+        self._in_flight: deque[Buffer] = deque()
+        self._reported = 0  # the last region whose failure was raised
+        self._synchronized = 0
+
+    def materialize(self, tape: Tape, reason: str, wait: bool = True) -> None:
+        """Cut the tape's region and launch it. Without `wait`, a compile may go on behind the host."""
+        with self.lock:
+            if tape.cut(Region, self.queue, next(self.ids)):
+                counters.materializations[reason] += 1
+            self.advance(wait)
+
+    def advance(self, wait: bool = True) -> None:
+        """Launch the queue, in order. The caller holds the lock."""
+        queue = self.queue
+        while queue:
+            region = queue[0]
+            try:
+                if not self.run(region, wait or len(queue) > _MOST_QUEUED):
+                    for later in queue[1:]:
+                        self._request(later)
+                    return
+            except RecompileError:
+                raise
+            except (CompileError, DeviceError, KeyError, MemoryError) as error:
+                if not wait and len(queue) <= _MOST_QUEUED:
+                    return
+                self._recover(region, error)
+            # A finalizer that used the device in the meantime has done this already.
+            if queue and queue[0] is region:
+                del queue[0]
+
+    def catch_up(self) -> None:
+        """Wait for the compiles under way, and launch what they allow. Errors wait for a read."""
+        with self.lock:
+            for region in list(self.queue):
+                self._request(region)[1].exception()
+            self.advance(wait=False)
+
+    def run(self, region: Region, wait: bool = True) -> bool:
+        """Launch one region, unless that means waiting for the compiler."""
+        if not self._waiting:
+            recipe = self.book.find(region)
+            compiled = self.pool.tier1.get(recipe.key)
+            if compiled is not None:
+                counters.tier1_hits += 1
+                self._launch(region, recipe, compiled)
+                return True
+        recipe, job = self._request(region)
+        if not wait and not (job.done() and job.exception() is None):
+            return False
+        try:
+            compiled = self.pool.finish(recipe.key, job) if recipe.program.nodes else None
+        finally:
+            if job.done():
+                self._waiting.pop(region.first, None)
+        self._launch(region, recipe, compiled)
+        return True
+
+    def _request(self, region: Region) -> tuple[Recipe, Future[Compiled]]:
+        if region.first not in self._waiting:
+            recipe = self.book.find(region)
+            job = self.pool.request(recipe.key, recipe.program)
+            if not job.done():
+                job.add_done_callback(self._on_compiled)
+            self._waiting[region.first] = recipe, job
+        return self._waiting[region.first]
+
+    def _on_compiled(self, job: Future[Compiled]) -> None:
+        """Start the device without waiting for the host's next cut."""
+        if self.pool.owns_this_thread() and self.lock.acquire(blocking=False):
+            try:
+                self.advance(wait=False)
+            finally:
+                self.lock.release()
+
+    def _launch(self, region: Region, recipe: Recipe, compiled: Compiled | None) -> None:
+        table, first, ledger = self.buffers, region.first, self.ledger
+        for identity in region.dropped:
+            table.pop(identity, None)
+        # The results are there already if Ctrl-C came just after the launch.
+        if compiled is not None and first + recipe.places[0] not in table:
+            ids = (
+                region.inputs
+                if recipe.inputs is None
+                else map(region.inputs.__getitem__, recipe.inputs)
+            )
+            arguments = [*map(table.__getitem__, ids)]
+            if recipe.has_vectors:
+                arguments += recipe.vectors(region)
+            compiled.executable.launch(arguments, map(first.__add__, recipe.places), table)
+            counters.launches += 1
+        flags = table.get(first + FLAGS) if recipe.has_flags else None
+        checks = () if compiled is None else compiled.checks
+        if checks or ledger.unsettled or ledger.failed:
+            ledger.follow(region, recipe, checks, flags)
+        if recipe.has_flags or recipe.eliminated:
+            self._finish_fused(region, recipe, flags)
+        for identity in region.consumed:
+            table.pop(identity, None)
+
+    def _finish_fused(self, region: Region, recipe: Recipe, flags: Buffer | None) -> None:
+        if flags is not None and len(recipe.program.nodes) > 1:
+            self._in_flight.append(flags)
+            while len(self._in_flight) > _MOST_IN_FLIGHT:
+                _wait_for([self._in_flight.popleft()])
+        counters.eliminated_ops += recipe.eliminated
+        for place in (*recipe.unwanted, FLAGS):
+            self.buffers.pop(region.first + place, None)
+
+    def _recover(self, region: Region, error: Exception) -> None:
+        """Raise a region's failure once. The next time, save what does not depend on the bad op."""
+        if not self.queue or self.queue[0] is not region:
+            return
+        # A missing input is a value that an earlier recovery could not make.
+        if not isinstance(error, KeyError):
+            is_new, self._reported = self._reported != region.first, region.first
+            if is_new or not building.compiler_works():
+                raise Fault.of(error).at_call() from error.__cause__
+        run_op_by_op(self, region, self.book.find(region))
+
+    def upload(self, array: np.ndarray) -> int:
+        """Return the id of a new value that holds a copy of `array`."""
+        try:
+            buffer = buffers.upload(array)
+        except DeviceError as error:
+            raise Fault.of(error).at_call() from None
+        with self.lock:
+            identity = next(self.ids)
+            self.buffers[identity] = buffer
+        return identity
+
+    def read(self, identity: int) -> np.ndarray:
+        """Wait for a value that is not pending. The caller holds the lock."""
+        if identity not in self.buffers or self.queue:
+            self.advance()
+        self.ledger.settle(identity)
+        if identity in self.ledger.failed:
+            raise self.ledger.failed[identity].at_read()
+        try:
+            return buffers.download(self.buffers[identity])
+        except DeviceError as error:
+            raise Fault.of(error).at_read() from None
+
+    def collect(self, tape: Tape) -> None:
+        """Free the values that the tape has let go of."""
+        with self.lock:
+            # A queued region may still read them.
+            if not self.queue:
+                self.release(tape.collect())
+
+    def release(self, ids: Iterable[int]) -> None:
+        ids = list(ids)
+        for identity in ids:
+            self.buffers.pop(identity, None)
+        if ids and (self.ledger.failed or self.ledger.unsettled):
+            self.ledger.forget(ids)
+
+    def synchronize(self) -> None:
+        """Wait until the device has done all that is queued."""
+        with self.lock:
+            self.advance()
+            recent = []
+            for identity in reversed(self.buffers):
+                if identity < self._synchronized:
+                    break
+                recent.append(self.buffers[identity])
+            _wait_for([*self._in_flight, *recent])
+            self._in_flight.clear()
+            self._synchronized = next(self.ids)
+            self.ledger.settle()
+
+
+def _wait_for(launched: Iterable[Buffer]) -> None:
+    for buffer in launched:
+        # The error belongs to whoever reads the value.
+        with contextlib.suppress(DeviceError):
+            buffer.block_until_ready()
+
+
+launcher = Launcher()

@@ -1,0 +1,167 @@
+"""Recipes: how to launch a region that has been seen before, with no work per node."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from deferfuse.cache.key import CacheKey, key_of
+from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.graph.arrays import View
+from deferfuse.graph.plan import Plan
+from deferfuse.graph.program import ROAMING, SLIDING, Program
+from deferfuse.graph.region import FIRST_INPUT, Graph, Region, decode, program_length, unpack
+from deferfuse.graph.windows import Window, axes_of, sliding_window
+from deferfuse.liveness.analysis import analyze
+from deferfuse.ops.tracing import has_flags
+from deferfuse.runtime.building import options_key
+from deferfuse.runtime.plans import known_plans
+from deferfuse.xla.buffers import Buffer, upload
+
+# Ids of one region: its live values, then results that no storage wants. The last is its flags.
+ID_BLOCK = 2**24
+FLAGS = ID_BLOCK - 1
+
+_MOST_NODES = 500_000
+_MOST_UPLOADS = 32
+# Beyond this many live sets for one op sequence, liveness is flickering, as reference cycles make it.
+_MOST_VARIANTS = 6
+
+
+def _window(plan: Plan, view: View) -> Window | None:
+    return sliding_window(plan.storages[view.storage].nbytes // view.dtype.itemsize, axes_of(view))
+
+
+class Recipe:
+    """A program, and how one fingerprint's inputs, numbers and live values map onto it."""
+
+    def __init__(self, region: Region, graph: Graph, program: Program) -> None:
+        self.program = program
+        self.graph = graph
+        self.key: CacheKey = key_of(program, options_key())
+        self.eliminated = len(graph.nodes) - len(program.nodes)
+        self.offsets = region.offsets
+        inputs = [FIRST_INPUT - operand for operand in program.inputs]
+        self.inputs = None if inputs == list(range(len(region.inputs))) else inputs
+        self.has_flags = bool(program.nodes) and has_flags(program)
+        self.has_vectors = bool(program.vectors)
+        ranks = {value: rank for rank, value in enumerate(graph.live)}
+        unwanted = count(len(ranks))
+        # Each result's id, less the region's first.
+        self.places = [
+            ranks[value] if value in ranks else next(unwanted) for value in program.outputs
+        ]
+        self.unwanted = [place for place in self.places if place >= len(ranks)]
+        self.places += [FLAGS] * self.has_flags
+        self._gathers = [
+            (
+                dtype,
+                np.array([word.position for word in words]),
+                np.flatnonzero([word.is_integer for word in words]),
+            )
+            for dtype, words in program.vectors.items()
+        ]
+        self._uploads: dict[bytes, list[Buffer]] = {}
+        self._guard_offsets()
+
+    def _guard_offsets(self) -> None:
+        fixed, sliding = [], []
+        for node in self.program.nodes:
+            for position, view in zip(node.offset_slots, node.plan.offset_views, strict=True):
+                offset = self.program.offsets[position]
+                if offset >= 0:
+                    fixed.append((position, offset))
+                elif offset == SLIDING and (window := _window(node.plan, view)) is not None:
+                    levels = zip(window.units, window.shape, window.spans, strict=True)
+                    sliding += [(position, unit, size, size - span) for unit, size, span in levels]
+        self._fixed = np.array(fixed, np.int64).reshape(-1, 2).T
+        self._sliding = np.array(sliding, np.int64).reshape(-1, 4).T
+        self.moves = any(offset < 0 for offset in self.program.offsets)
+
+    def accepts(self, offsets: bytes) -> bool:
+        """Whether the program is right for these offsets too."""
+        words = np.frombuffer(offsets, np.int64)
+        positions, values = self._fixed
+        if positions.size and (words[positions] != values).any():
+            return False
+        positions, units, sizes, last_starts = self._sliding
+        return not (words[positions] // units % sizes > last_starts).any()
+
+    def vectors(self, region: Region) -> list[Buffer]:
+        """The region's numbers on the device. Most never change, and an upload costs as much as a launch."""
+        data = region.numbers + region.offsets if self.moves else region.numbers
+        vectors = self._uploads.get(data)
+        if vectors is None:
+            if len(self._uploads) >= _MOST_UPLOADS:
+                self._uploads.clear()
+            words = np.frombuffer(data, np.int64)
+            vectors = self._uploads[data] = [
+                upload(_pack(words, *gather)) for gather in self._gathers
+            ]
+        return vectors
+
+
+def _pack(
+    words: np.ndarray, dtype: np.dtype, positions: np.ndarray, integers: np.ndarray
+) -> np.ndarray:
+    taken = words[positions]
+    if integers.size == positions.size:
+        return taken.astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        vector = taken.view(np.float64).astype(dtype)
+    vector[integers] = taken[integers]
+    return vector
+
+
+@dataclass
+class _Family:
+    """What has been seen of one op sequence, whatever was live."""
+
+    offsets: list[int]
+    live: set[int]
+    consumed: set[int]
+    variants: int = 0
+
+
+def _moved(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:
+    """Make an input of each offset that differs from what it was."""
+    result = list(known)
+    for node in graph.nodes:
+        for position, view in zip(node.offset_slots, node.plan.offset_views, strict=True):
+            if known[position] not in (offsets[position], ROAMING):
+                window = _window(node.plan, view)
+                result[position] = (
+                    SLIDING if window is not None and window.fits(offsets[position]) else ROAMING
+                )
+    return result
+
+
+class RecipeBook:
+    def __init__(self) -> None:
+        self.recipes: RecentlyUsed[bytes, Recipe] = RecentlyUsed(_MOST_NODES)
+        self._families: RecentlyUsed[bytes, _Family] = RecentlyUsed(_MOST_NODES)
+
+    def find(self, region: Region) -> Recipe:
+        recipe = self.recipes.get(region.fingerprint)
+        if recipe is not None and (
+            recipe.offsets == region.offsets or recipe.accepts(region.offsets)
+        ):
+            return recipe
+        graph = decode(region.fingerprint, known_plans) if recipe is None else recipe.graph
+        cost = len(graph.nodes) + 16
+        sequence = region.fingerprint[: program_length(graph.nodes)]
+        offsets = unpack(region.offsets)
+        family = self._families.get(sequence) or _Family(offsets, set(), set(graph.consumed))
+        self._families.put(sequence, family, cost)
+        family.offsets = _moved(graph, family.offsets, offsets)
+        family.variants += recipe is None
+        family.live.update(graph.live)
+        family.consumed &= graph.consumed
+        live: Collection[int] = graph.live
+        consumed = graph.consumed
+        if family.variants > _MOST_VARIANTS and len(graph.nodes) > 1:
+            live, consumed = family.live, family.consumed
+        recipe = Recipe(region, graph, analyze(graph.nodes, live, consumed, family.offsets))
+        self.recipes.put(region.fingerprint, recipe, cost)
+        return recipe

@@ -1,0 +1,77 @@
+"""The device functions of `torch.tpu`, as `torch.cuda` has them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from deferfuse.record import device as registration
+
+Device = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    platform: str  # what really runs the ops: tpu, cuda or cpu
+    total_memory: int
+
+
+def check_device(device: Device) -> None:
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != registration.NAME:
+            raise ValueError(f"Expected a tpu device, but got: {device}")
+        device = device.index
+    if device is not None and device > 0:
+        raise ValueError(f"tpu:{device} does not exist: a process has one device, tpu:0.")
+
+
+def is_available() -> bool:
+    return registration.shim is not None
+
+
+def is_initialized() -> bool:
+    return registration.is_active()
+
+
+def device_count() -> int:
+    return int(is_available())
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: Device) -> None:
+    check_device(device)
+
+
+@contextmanager
+def device(device: Device) -> Iterator[None]:
+    check_device(device)
+    yield
+
+
+def synchronize(device: Device = None) -> None:
+    """Launch all that is pending, and wait for it."""
+    check_device(device)
+    registration.activate().synchronize()
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    check_device(device)
+    registration.activate()
+    from deferfuse.xla import client
+
+    return DeviceProperties(client.device().device_kind, client.platform(), client.total_memory())
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]

@@ -1,0 +1,35 @@
+"""The random state of `torch.tpu`, as `torch.cuda` has it. It lives on the host."""
+
+import torch
+
+from deferfuse.record import device as registration
+from deferfuse.tpu.devices import Device, check_device, is_available
+
+
+def _generator() -> torch.Generator:
+    generator: torch.Generator = registration.require_shim().default_generator()
+    return generator
+
+
+def manual_seed(seed: int) -> None:
+    # torch.manual_seed calls this in every program, with or without a working device.
+    if is_available():
+        _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return _generator().initial_seed()
+
+
+def get_rng_state(device: Device = None) -> torch.Tensor:
+    check_device(device)
+    return _generator().get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
+    check_device(device)
+    _generator().set_state(new_state.cpu())

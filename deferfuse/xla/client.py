@@ -1,0 +1,120 @@
+"""Chooses the platform, and describes the device that it supplies."""
+
+import importlib.metadata
+import importlib.util
+import logging
+import os
+import platform as host
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+from jax._src import hardware_utils
+
+from deferfuse import config
+from deferfuse.errors import DeviceUnavailableError
+
+logger = logging.getLogger("deferfuse")
+
+_CURES = {
+    "tpu": "Install the `tpu` extra, and check that no other process holds the chip.",
+    "cuda": "It needs an NVIDIA GPU and the `cuda` extra.",
+    "cpu": "Check that JAX_PLATFORMS, if it is set, includes cpu.",
+}
+
+
+def tpu_chip_count() -> int:
+    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+
+
+def _open(platform: str) -> Any:
+    try:
+        return jax.local_devices(backend=platform)[0]
+    except (RuntimeError, AssertionError) as error:
+        raise DeviceUnavailableError(
+            f"The {platform} platform is not available: {error}\n{_CURES[platform]} "
+            "Set DEFERFUSE_PLATFORM to choose another platform."
+        ) from error
+
+
+def _discover() -> tuple[str, Any]:
+    chosen = config.platform()
+    chips = tpu_chip_count()
+    if not chips:
+        config.keep_libtpu_offline()
+    if chosen == "tpu" and not chips:
+        raise DeviceUnavailableError(
+            "DEFERFUSE_PLATFORM=tpu, but this machine has no TPU chip. "
+            "Unset it to use a GPU or the CPU."
+        )
+    if chips and chosen in (None, "tpu"):
+        if importlib.util.find_spec("libtpu") is None:
+            raise DeviceUnavailableError(
+                f"This machine has {chips} TPU chips, but libtpu is not installed. Install the "
+                "`tpu` extra, or set DEFERFUSE_PLATFORM=cpu to run on the CPU on purpose."
+            )
+        chosen = "tpu"
+    if chosen is not None:
+        return chosen, _open(chosen)
+    if hardware_utils.has_visible_nvidia_gpu():
+        try:
+            return "cuda", _open("cuda")
+        except DeviceUnavailableError as error:
+            logger.warning("deferfuse: a GPU is present but cannot be used. %s", error)
+    return "cpu", _open("cpu")
+
+
+@cache
+def _opened() -> tuple[str, Any]:
+    name, opened = _discover()
+    if name != "tpu":
+        logger.warning("deferfuse: the tpu device runs on the %s platform in this process.", name)
+    return name, opened
+
+
+def platform() -> str:
+    """`tpu`, `cuda` or `cpu`."""
+    return _opened()[0]
+
+
+def device() -> Any:
+    return _opened()[1]
+
+
+def total_memory() -> int:
+    statistics = device().memory_stats()
+    if statistics:
+        return int(statistics["bytes_limit"])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _cpu_features() -> list[str]:
+    """XLA builds for the host's own instruction set, and a missing feature is a crash."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    wanted = ("flags", "Features", "model name", "CPU part")
+    return [host.machine(), *(line for line in lines if line.startswith(wanted))]
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def describe_target() -> tuple[Any, ...]:
+    """All that decides whether an executable built elsewhere may be loaded here."""
+    chip = device()
+    return (
+        platform(),
+        chip.device_kind,
+        getattr(chip, "compute_capability", None),
+        chip.client.platform_version,
+        _cpu_features() if platform() == "cpu" else None,
+        jax.__version__,
+        jaxlib.__version__,
+        _installed_version("libtpu") if platform() == "tpu" else None,
+        config.xla_flags(),
+    )

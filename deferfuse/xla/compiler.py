@@ -1,0 +1,110 @@
+"""Builds StableHLO with JAX, and compiles, stores and launches it through PjRt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compiler
+from jax._src.lib import _jax, xla_client
+from jax._src.lib.mlir import ir
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.xla import buffers, client
+
+Module = Any
+Options = Mapping[str, bool | int | str]
+
+_consume = _jax.ExecuteResults.consume_with_handlers
+
+
+def default_options() -> Options:
+    # XLA would otherwise drop a cast to bfloat16 and back, and fused results would round differently.
+    return {"xla_allow_excess_precision": False, "xla_cpu_use_fusion_emitters": False}
+
+
+def lower(
+    function: Callable[..., Any], arguments: Sequence[ArrayType], donations: Mapping[int, int]
+) -> Module:
+    """Trace `function`. `donations` gives the output that reuses each donated argument."""
+    with (
+        jax.enable_x64(True),
+        jax.default_device(client.device()),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
+        traced = jax.jit(function, keep_unused=True).trace(*specifications)
+        module: Module = traced.lower().compiler_ir()
+    if donations:
+        _mark_donations(module, donations)
+    return module
+
+
+def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
+    # jit would pair donors with outputs by shape alone, and so swap equal-sized parameters around.
+    with module.context:
+        main = ir.SymbolTable(module.operation)["main"]
+        attributes = [{named.name: named.attr for named in each} for each in main.arg_attrs]
+        for argument, output in donations.items():
+            attributes[argument]["tf.aliasing_output"] = ir.IntegerAttr.get(
+                ir.IntegerType.get_signless(32), output
+            )
+        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+
+
+def _compile_options(options: Options) -> Any:
+    device = client.device()
+    return compiler.get_compile_options(
+        num_replicas=1,
+        num_partitions=1,
+        device_assignment=np.array([[device]]),
+        env_options_overrides=dict(options),  # type: ignore[arg-type]
+        detailed_logging=False,
+        backend=device.client,
+    )
+
+
+class Executable:
+    """A loaded program."""
+
+    def __init__(self, loaded: Any, results: Sequence[ArrayType]) -> None:
+        self.loaded = loaded
+        self._execute = loaded.execute_sharded
+        self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
+
+    @classmethod
+    def compile(
+        cls, module: Module, options: Options, results: Sequence[ArrayType]
+    ) -> "Executable":
+        device = client.device()
+        devices = xla_client.DeviceList((device,))
+        return cls(
+            device.client.compile_and_load(module, devices, _compile_options(options)), results
+        )
+
+    @classmethod
+    def deserialize(
+        cls, data: bytes, options: Options, results: Sequence[ArrayType]
+    ) -> "Executable":
+        device = client.device()
+        devices = xla_client.DeviceList((device,))
+        return cls(
+            device.client.deserialize_executable(data, devices, _compile_options(options)), results
+        )
+
+    def serialize(self) -> bytes:
+        return bytes(self.loaded.serialize())
+
+    def launch(
+        self, arguments: Sequence[buffers.Buffer], ids: Any, table: dict[int, buffers.Buffer]
+    ) -> None:
+        """Start the program, and store its results in `table` under `ids`.
+
+        The launch and the store are one C call. Ctrl-C between them would lose donated values.
+        """
+        results = chain.from_iterable(
+            map(_consume, map(self._execute, (arguments,)), self._handlers)
+        )
+        table.update(zip(ids, results))  # noqa: B905

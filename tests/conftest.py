@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+import deferfuse
+
+MODES = {
+    "strict": torch.tpu.EagerMode.DEFER_NEVER,
+    "debug": torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING,
+    "fused": torch.tpu.EagerMode.DEFER_AND_FUSE,
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.manual_seed(0)
+    torch.tpu.synchronize()
+    deferfuse.reset_stats()
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    """Runs the test in each of the three modes."""
+    with torch.tpu.set_eager_mode(MODES[request.param]):
+        yield MODES[request.param]
+
+
+@pytest.fixture
+def fused():
+    """Runs the test in DeferAndFuse, which compiles least."""
+    with torch.tpu.set_eager_mode(MODES["fused"]):
+        yield

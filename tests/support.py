@@ -1,0 +1,67 @@
+"""Ways to run one program on both devices, or in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+import deferfuse
+
+ROOT = Path(__file__).parent.parent
+
+
+def assert_matches_cpu(program, *, strides=True, **tolerances):
+    """`program(device)` gives the CPU's values, dtypes and strides on "tpu", with no fallback."""
+    torch.manual_seed(0)
+    expected, expected_structure = tree_flatten(program("cpu"))
+    torch.manual_seed(0)
+    before = deferfuse.stats()
+    actual, structure = tree_flatten(program("tpu"))
+    assert structure == expected_structure
+    for got, wanted in zip(actual, expected, strict=True):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted
+            continue
+        torch.testing.assert_close(
+            got.detach().cpu(), wanted.detach(), equal_nan=True, **tolerances
+        )
+        if strides and wanted.numel():
+            assert significant_strides(got) == significant_strides(wanted)
+    after = deferfuse.stats()
+    assert after.fallbacks == before.fallbacks
+    assert after.recorded_ops > before.recorded_ops, "the program did not use the device"
+
+
+def significant_strides(tensor):
+    """The stride of an axis of size 1 addresses nothing."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def start_python(code, *arguments, **variables):
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env=environment,
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    """Wait for a process that must succeed, and return it with its `output` and `errors`."""
+    try:
+        process.output, process.errors = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == 0, process.errors
+    return process
+
+
+def run_python(code, *arguments, **variables):
+    return finish(start_python(code, *arguments, **variables))
