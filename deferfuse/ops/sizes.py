@@ -1,0 +1,16 @@
+"""Axes and sizes, as lowerings need them."""
+
+import math
+from collections.abc import Iterable
+
+from jax import Array
+
+
+def axis_of(array: Array, dim: int) -> int:
+    """A `dim` argument as an axis. A 0-dim tensor accepts 0 and -1, and both give 0."""
+    return dim % max(array.ndim, 1)
+
+
+def element_count(array: Array, axes: Iterable[int]) -> int:
+    """The elements along `axes`: the one way to a size that takes part in arithmetic."""
+    return math.prod(array.shape[axis] for axis in axes)
