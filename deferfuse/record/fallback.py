@@ -26,6 +26,11 @@ def count(operator: Operator, reason: str) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
+def forget_warnings() -> None:
+    """Warn again of each op that falls back."""
+    _warned.clear()
+
+
 def _mirror(tensors: list[torch.Tensor], unread: set[int]) -> dict[int, torch.Tensor]:
     """CPU copies, by id, that share memory and have strides as the originals do."""
     from deferfuse.record import transfers

@@ -1,0 +1,94 @@
+"""Compare the tpu device with the CPU on PyTorch's OpInfo samples."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from tests.opinfo import report, samples, workers
+from tests.opinfo.checks import CHECKS, Settings
+
+
+def _parse():
+    parser = argparse.ArgumentParser("python -m tests.opinfo", description=__doc__)
+    add = parser.add_argument
+
+    def words(text):
+        return tuple(text.split(","))
+
+    add("entries", nargs="*", default=["*"], help="names or globs, such as add 'linalg.*'")
+    add("--dtypes", type=words, default="float32,bfloat16,int64,bool", help="comma-separated")
+    add("--checks", type=words, default=CHECKS, help=f"some of {','.join(CHECKS)}")
+    add("--samples", type=int, help="a seeded choice of this many for each check (default: all)")
+    add("--seed", type=int, default=0)
+    add("--jobs", type=int, default=1, help="worker processes")
+    add("--timeout", type=float, default=600, help="seconds for one entry in one dtype")
+    add("--in-process", action="store_true", help="no workers, as a debugger needs")
+    add("--plan-only", action="store_true", help="compare sizes, dtypes, strides and errors only")
+    add("--large", action="store_true", help="infer every call's results as for a large call")
+    add("--json", type=Path, help="write every result to this file")
+    add("--remarks", action="store_true", help="list the exceptions too, as Markdown")
+    add("-v", "--verbose", action="store_true", help="show every failing sample")
+    options = parser.parse_args()
+    if unknown := set(options.checks) - set(CHECKS):
+        parser.error(f"unknown checks: {', '.join(unknown)}")
+    for name in options.dtypes:
+        if not isinstance(getattr(torch, name, None), torch.dtype):
+            parser.error(f"{name} is not a dtype")
+    return options
+
+
+def _tasks(patterns, dtypes):
+    chosen = {}
+    for pattern in patterns:
+        found = {
+            name: entry
+            for name, entry in samples.entries().items()
+            if fnmatchcase(name, pattern) or entry.name == pattern
+        }
+        if not found:
+            print(f"No entry is named {pattern}.", file=sys.stderr)
+        chosen.update(found)
+    return [
+        (name, dtype)
+        for dtype in dtypes
+        for name, entry in chosen.items()
+        if getattr(torch, dtype) in entry.supported_dtypes("cpu")
+    ]
+
+
+def main():
+    options = _parse()
+    settings = Settings(
+        options.checks, options.samples, options.seed, options.plan_only, options.large
+    )
+    tasks = _tasks(options.entries, options.dtypes)
+    if options.in_process:
+        running = (workers.run_task(task, settings) for task in tasks)
+    else:
+        running = workers.run_in_workers(tasks, settings, options.jobs, options.timeout)
+    # Fewer samples or checks may miss the ones that an entry is listed for.
+    is_whole = settings == Settings()
+    results, surprises = [], 0
+    for result in running:
+        results.append(result)
+        for line in report.lines_for(result, options.verbose):
+            print(line, flush=True)
+        surprises += bool(report.unlisted_failures(result))
+        if is_whole and report.passes_though_listed(result):
+            print(f"PASSES {result.entry} {result.dtype}, but is in exceptions.toml", flush=True)
+            surprises += 1
+    print("", *report.summary(results), sep="\n")
+    if options.remarks:
+        print("", *report.remarks(results), sep="\n")
+    if options.json:
+        options.json.write_text(json.dumps([asdict(each) for each in results], indent=1))
+    return 1 if surprises or not results else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

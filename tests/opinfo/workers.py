@@ -1,0 +1,84 @@
+"""Runs entries in worker processes, so that a crash or a hang costs one entry."""
+
+import multiprocessing
+import time
+from collections import deque
+from multiprocessing.connection import wait
+
+import torch
+
+from deferfuse.record import inference
+from tests.opinfo.checks import Result, run_entry
+
+# A process keeps what it has compiled, so it is replaced before that adds up.
+_TASKS_PER_WORKER = 150
+
+
+def run_task(task, settings):
+    started, small = time.perf_counter(), inference.SMALL
+    inference.SMALL = 0 if settings.large else small
+    try:
+        result = run_entry(*task, settings)
+    finally:
+        inference.SMALL = small
+    result.seconds = round(time.perf_counter() - started, 2)
+    return result
+
+
+def _serve(connection, settings):
+    torch.set_num_threads(1)
+    while True:
+        connection.send(run_task(connection.recv(), settings))
+
+
+class _Worker:
+    def __init__(self, settings):
+        # A fork inherits the OpInfo database, which takes seconds to import.
+        context = multiprocessing.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, settings), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.tasks_left = _TASKS_PER_WORKER
+
+    def begin(self, task, timeout):
+        self.task, self.deadline = task, time.monotonic() + timeout
+        self.tasks_left -= 1
+        self.connection.send(task)
+
+    def finish(self):
+        try:
+            if self.connection.poll():
+                return self.connection.recv()
+            reason = "the worker hung"
+        except (EOFError, ConnectionError):
+            self.process.join()
+            reason = f"the worker crashed with status {self.process.exitcode}"
+        self.tasks_left = 0
+        return Result(*self.task, ran={"values": 1}, failures={"values": [reason]})
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def run_in_workers(tasks, settings, jobs, timeout):
+    """Yield each task's result. This process must not have used the device."""
+    waiting, idle, busy = deque(tasks), [], []
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < jobs:
+                busy.append(idle.pop() if idle else _Worker(settings))
+                busy[-1].begin(waiting.popleft(), timeout)
+            ready = wait([each.connection for each in busy], timeout=1)
+            for worker in list(busy):
+                if worker.connection in ready or time.monotonic() > worker.deadline:
+                    yield worker.finish()
+                    busy.remove(worker)
+                    if worker.tasks_left:
+                        idle.append(worker)
+                    else:
+                        worker.stop()
+    finally:
+        for worker in idle + busy:
+            worker.stop()
