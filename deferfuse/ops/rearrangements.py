@@ -1,0 +1,99 @@
+"""Ops that copy elements to places that shapes alone decide."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import dtypes
+from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.selections import Selection, positions_along
+from deferfuse.ops.sizes import axis_of
+
+
+@lowering(aten.cat)
+def cat(arrays: list[Array], dim: int, *, result: ArrayType) -> Array:
+    # A tensor of shape (0,) may be joined to tensors of any shape.
+    parts = [dtypes.cast(each, result.dtype) for each in arrays if each.size]
+    return jnp.concatenate(parts, dim)
+
+
+@lowering(aten.stack, aten._stack)
+def stack(arrays: list[Array], dim: int, *, result: ArrayType) -> Array:
+    return jnp.stack([dtypes.cast(each, result.dtype) for each in arrays], dim)
+
+
+@lowering(aten.flip)
+def flip(array: Array, dims: list[int]) -> Array:
+    return lax.rev(array, [axis_of(array, dim) for dim in dims]) if array.ndim else array
+
+
+@lowering(aten.roll)
+def roll(array: Array, shifts: list[int], dims: list[int]) -> Array:
+    return jnp.roll(array, shifts, dims) if dims else jnp.roll(array.ravel(), shifts[0])
+
+
+@lowering(aten.repeat)
+def repeat(array: Array, repeats: list[int]) -> Array:
+    return jnp.tile(array, repeats)
+
+
+def _diagonal_numbers(array: Array) -> Array:
+    shape = array.shape[-2:]
+    return positions_along(shape, 1) - positions_along(shape, 0)
+
+
+def _nearest_diagonal(array: Array, diagonal: int) -> int:
+    """A diagonal that selects the same elements, and fits the dtype of the positions."""
+    return max(-array.shape[-2], min(diagonal, array.shape[-1]))
+
+
+@lowering(aten.tril)
+def tril(array: Array, diagonal: int) -> Array:
+    kept = _diagonal_numbers(array) <= _nearest_diagonal(array, diagonal)
+    return jnp.where(kept, array, jnp.zeros((), array.dtype))
+
+
+@lowering(aten.triu)
+def triu(array: Array, diagonal: int) -> Array:
+    kept = _diagonal_numbers(array) >= _nearest_diagonal(array, diagonal)
+    return jnp.where(kept, array, jnp.zeros((), array.dtype))
+
+
+@lowering(aten.pixel_shuffle)
+def pixel_shuffle(images: Array, factor: int) -> Array:
+    blocks = images.reshape(-1, factor, factor, *images.shape[-2:])
+    return blocks.transpose(0, 3, 1, 4, 2)
+
+
+@lowering(aten.pixel_unshuffle)
+def pixel_unshuffle(images: Array, factor: int) -> Array:
+    height, width = images.shape[-2:]
+    blocks = images.reshape(-1, height // factor, factor, width // factor, factor)
+    return blocks.transpose(0, 2, 4, 1, 3)
+
+
+@lowering(aten.channel_shuffle)
+def channel_shuffle(images: Array, groups: int) -> Array:
+    batch, channels = images.shape[:2]
+    return images.reshape(batch, groups, channels // groups, -1).swapaxes(1, 2)
+
+
+@lowering(aten.unfold_backward)
+def unfold_backward(gradient: Array, sizes: list[int], dim: int, size: int, step: int) -> Array:
+    if gradient.size == 0:
+        return jnp.zeros(sizes, gradient.dtype)
+    if not sizes:
+        return gradient
+    axis = dim % len(sizes)
+    windows = jnp.moveaxis(gradient, -1, axis + 1)
+    grid = windows.shape[axis : axis + 2]
+    if size > step:
+        sources = positions_along(grid, 0) * step + positions_along(grid, 1)
+        zeros = jnp.zeros(sizes, gradient.dtype)
+        return Selection.of_slices(sizes, {axis: sources}).add(zeros, windows)
+    # Windows that do not overlap only need the gaps between them filled.
+    zero = jnp.zeros((), gradient.dtype)
+    gaps = [(0, (step - size) * (each == axis + 1), 0) for each in range(windows.ndim)]
+    joined = lax.pad(windows, zero, gaps).reshape(*sizes[:axis], -1, *sizes[axis + 1 :])
+    rest = [(0, wanted - length, 0) for wanted, length in zip(sizes, joined.shape, strict=True)]
+    return lax.pad(joined, zero, rest)
