@@ -1,0 +1,80 @@
+"""Comparisons, and the ops that choose between elements."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import dtypes
+from deferfuse.ops.registry import aten, elementwise, lowering
+
+
+@elementwise(aten.eq, promotion="compare")
+def equal(left: Array, right: Array) -> Array:
+    return left == right
+
+
+@elementwise(aten.ne, promotion="compare")
+def not_equal(left: Array, right: Array) -> Array:
+    return left != right
+
+
+@elementwise(aten.lt, promotion="compare")
+def less(left: Array, right: Array) -> Array:
+    return left < right
+
+
+@elementwise(aten.le, promotion="compare")
+def less_or_equal(left: Array, right: Array) -> Array:
+    return left <= right
+
+
+@elementwise(aten.gt, promotion="compare")
+def greater(left: Array, right: Array) -> Array:
+    return left > right
+
+
+@elementwise(aten.ge, promotion="compare")
+def greater_or_equal(left: Array, right: Array) -> Array:
+    return left >= right
+
+
+@elementwise(aten.maximum, aten.clamp_min, promotion="compare")
+def maximum(left: Array, right: Array) -> Array:
+    return jnp.maximum(left, right)
+
+
+@elementwise(aten.minimum, aten.clamp_max, promotion="compare")
+def minimum(left: Array, right: Array) -> Array:
+    return jnp.minimum(left, right)
+
+
+@elementwise(aten.fmax)
+def maximum_of_numbers(left: Array, right: Array) -> Array:
+    return jnp.fmax(left, right)
+
+
+@elementwise(aten.fmin)
+def minimum_of_numbers(left: Array, right: Array) -> Array:
+    return jnp.fmin(left, right)
+
+
+@elementwise(aten.clamp, aten.hardtanh)
+def clamp(array: Array, low: Array | None, high: Array | None) -> Array:
+    return jnp.clip(array, low, high)
+
+
+@elementwise(aten.heaviside)
+def heaviside(array: Array, at_zero: Array) -> Array:
+    return jnp.where(array == 0, at_zero, array > 0)
+
+
+@lowering(aten.where.self, fuses=True)
+def where(condition: Array, chosen: Array, otherwise: Array, *, result: ArrayType) -> Array:
+    return jnp.where(
+        condition, dtypes.cast(chosen, result.dtype), dtypes.cast(otherwise, result.dtype)
+    )
+
+
+@lowering(aten.masked_fill, fuses=True)
+def masked_fill(array: Array, mask: Array, value: Array) -> Array:
+    return jnp.where(mask, dtypes.cast(value, array.dtype), array)

@@ -1,0 +1,133 @@
+"""Error, gamma and zeta functions."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from deferfuse.ops.registry import aten, elementwise
+from deferfuse.ops.series import fitted
+
+_PRIMITIVES = {
+    aten.erf: lax.erf,
+    aten.erfc: lax.erfc,
+    aten.erfinv: lax.erf_inv,
+    aten.lgamma: lax.lgamma,
+}
+for _op, _primitive in _PRIMITIVES.items():
+    elementwise(_op, promotion="float")(_primitive)
+
+# Terms of the zeta series that are added one by one, before the rest is estimated.
+_ZETA_TERMS = 9
+# B(2k) / (2k)!, for the Euler-Maclaurin formula.
+_ZETA_CORRECTIONS = [
+    bernoulli / math.factorial(2 * index)
+    for index, bernoulli in enumerate(
+        (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510), 1
+    )
+]
+
+
+@elementwise(aten.special_erfcx, promotion="float")
+def scaled_erfc(array: Array) -> Array:
+    tail = fitted(lambda known, x: known.erfcx(1 / x) / x, 1 / array, 0, 1) / array
+    return jnp.where(array > 1, tail, lax.exp(array * array) * lax.erfc(array))
+
+
+@elementwise(aten.special_log_ndtr, promotion="float")
+def log_normal_distribution(array: Array) -> Array:
+    scaled = array * math.sqrt(0.5)
+    left_tail = lax.log(scaled_erfc(-scaled) / 2) - scaled * scaled
+    return jnp.where(array < -1, left_tail, lax.log1p(-lax.erfc(scaled) / 2))
+
+
+@elementwise(aten.special_ndtri, promotion="float")
+def normal_quantile(array: Array) -> Array:
+    return special.ndtri(array)
+
+
+@elementwise(aten.special_entr, promotion="float")
+def entropy(array: Array) -> Array:
+    return jnp.where(array < 0, -math.inf, jnp.where(array == 0, 0, -array * lax.log(array)))
+
+
+@elementwise(aten.digamma, promotion="float")
+def digamma(array: Array) -> Array:
+    unbounded = (array == 0) | (array == math.inf)
+    return jnp.where(unbounded, jnp.where(array == 0, -1 / array, array), lax.digamma(array))
+
+
+def _zeta_series(exponent: Array, shift: Array) -> Array:
+    def add_term(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        total, base, count = state
+        adds = unfinished(base, count)
+        return jnp.where(adds, total + base**-exponent, total), base + adds, count + 1
+
+    def unfinished(base: Array, count: int) -> Array:
+        # Far below 0 every float is an integer, and so a pole, to which adding 1 does nothing.
+        return (count < _ZETA_TERMS) | ((base < _ZETA_TERMS) & (shift != lax.floor(shift)))
+
+    total, base, _ = lax.while_loop(
+        lambda state: jnp.any(unfinished(*state[1:])),
+        add_term,
+        (jnp.zeros_like(shift), shift, jnp.int32(0)),
+    )
+    term = base**-exponent
+    total += base ** (1 - exponent) / (exponent - 1) + term / 2
+    for index, correction in enumerate(_ZETA_CORRECTIONS):
+        term *= (exponent + 2 * index) / base
+        total += term * correction
+        term *= (exponent + 2 * index + 1) / base
+    return total
+
+
+@elementwise(aten.special_zeta, promotion="float")
+def zeta(exponent: Array, shift: Array) -> Array:
+    exponent, shift = jnp.broadcast_arrays(exponent, shift)
+    is_pole = (exponent == 1) | ((shift <= 0) & (shift == lax.floor(shift)))
+    total = jnp.where(is_pole, math.inf, _zeta_series(exponent, shift))
+    return jnp.where(exponent < 1, math.nan, total)
+
+
+def _trigamma(array: Array) -> Array:
+    """As on the CPU, the reflection formula makes the poles below 0 large and finite."""
+    reflects = array < 0.5
+    direct = _zeta_series(jnp.full_like(array, 2), jnp.where(reflects, 1 - array, array))
+    return jnp.where(reflects, (math.pi / lax.sin(math.pi * array)) ** 2 - direct, direct)
+
+
+@elementwise(aten.polygamma, promotion="float")
+def polygamma(order: int, array: Array) -> Array:
+    if order < 2:
+        return _trigamma(array) if order else digamma(array)
+    exponent = jnp.asarray(order + 1, array.dtype)
+    return (-1) ** (order + 1) * lax.exp(lax.lgamma(exponent)) * zeta(exponent, array)
+
+
+@elementwise(aten.polygamma_, promotion="float")
+def polygamma_in_place(array: Array, order: int) -> Array:
+    return polygamma(order, array)
+
+
+def _lower_gamma_limits(shape: Array, point: Array) -> tuple[Array, Array]:
+    """Where the incomplete gamma function has no series, and the lower one's value there."""
+    at_top, at_bottom = (shape == 0) | (point == math.inf), (point == 0) | (shape == math.inf)
+    undefined = ~((shape >= 0) & (point >= 0)) | (at_top & at_bottom & (shape == point))
+    return undefined | at_top | at_bottom, jnp.where(
+        undefined, math.nan, at_top.astype(shape.dtype)
+    )
+
+
+@elementwise(aten.igamma, promotion="float")
+def lower_incomplete_gamma(shape: Array, point: Array) -> Array:
+    is_limit, limit = _lower_gamma_limits(shape, point)
+    inner = lax.igamma(jnp.where(is_limit, 1, shape), jnp.where(is_limit, 1, point))
+    return jnp.where(is_limit, limit, inner)
+
+
+@elementwise(aten.igammac, promotion="float")
+def upper_incomplete_gamma(shape: Array, point: Array) -> Array:
+    is_limit, limit = _lower_gamma_limits(shape, point)
+    inner = lax.igammac(jnp.where(is_limit, 1, shape), jnp.where(is_limit, 1, point))
+    return jnp.where(is_limit, 1 - limit, inner)
