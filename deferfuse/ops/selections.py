@@ -40,7 +40,7 @@ def checked(
 
 @dataclass(frozen=True)
 class Selection:
-    """Elements of an array, laid out in `shape`. Reads need indices in range; writes skip others."""
+    """Elements of an array, laid out in `shape`. A write skips indices that are out of range."""
 
     shape: tuple[int, ...]
     coordinates: Array  # its last axis has one index for each of `indexed`
