@@ -30,6 +30,12 @@ def has_kernel(op: Op, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
+def is_composite(op: Op) -> bool:
+    """Whether the op is defined by the ops that it calls, and so reaches no backend."""
+    is_known = torch._C._dispatch_has_kernel(op.name())
+    return is_known and has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
+
+
 def is_written(argument: Any) -> bool:
     return argument.alias_info is not None and bool(argument.alias_info.is_write)
 
@@ -66,8 +72,7 @@ def overloads(packet: Any) -> Iterator[Op]:
 def primary_overloads(packet: Any) -> Iterator[Op]:
     """The packet's overloads that reach a backend, less those with `out=`."""
     for op in overloads(packet):
-        composite = has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
-        if not composite and not any(map(is_out, op._schema.arguments)):
+        if not is_composite(op) and not any(map(is_out, op._schema.arguments)):
             yield op
 
 

@@ -1,66 +1,62 @@
-"""Plans an op that has no lowering, by tracing a decomposition down to ops that do.
+"""Turns a call into steps: its lowering's, or those of a decomposition down to ops that have one.
 
-The trace runs on CPU tensors that hold no data, so that a decomposition takes the CPU's branches.
+A decomposition runs on CPU tensors that hold no data, so that it takes the CPU's branches.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
-import torch._prims
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from deferfuse.graph.arrays import ArrayType, View, dense_order, dense_strides, memory_order
+from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant
 from deferfuse.ops import registry, schemas
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.ops.registry import aten
 from deferfuse.ops.schemas import Op
-from deferfuse.record.inference import Geometry, infer
+from deferfuse.record import host_memory
+from deferfuse.record.inference import infer
 from deferfuse.record.operators import Operator, Values, map_tensors, operator_of, tensors_in
 from deferfuse.record.signature import storage_id
-from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype
+from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype, flatten
+from deferfuse.record.trials import Geometry
 
 # A longer trace is a Python loop over elements, which compiles slower than the CPU runs it.
-_MOST_STEPS = 2000
+_MOST_STEPS = 4000
+# C++ makes a constant by filling a new tensor through its address. One this small may be such.
+_MOST_CONSTANT_BYTES = 2**16
 # Composite kernels that read a CPU tensor through its address, where no dispatch mode sees it.
-READS_HOST_MEMORY = frozenset(
+_READS_HOST_MEMORY = frozenset(
     {"_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "_nested_tensor_from_tensor_list"}
 )
-_COMPOSITE_KEYS = (
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-    "CompositeImplicitAutograd",
-)
+_EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+
+
+def _kernel(op: Op, key: str) -> Callable[..., Any]:
+    return partial(op._op_dk, getattr(torch._C.DispatchKey, key))
 
 
 def _own_decomposition(op: Op) -> Callable[..., Any] | None:
     if op in registry.DECOMPOSITIONS:
         return registry.DECOMPOSITIONS[op]
-    if (
-        op.namespace == "prims"
-        and (prim := getattr(torch._prims, op.overloadpacket.__name__, None)) is not None
-    ):
-        return getattr(prim, "impl_aten", None)
-    if op in decomposition_table and not any(map(schemas.is_out, op._schema.arguments)):
+    if op in decomposition_table:
         return decomposition_table[op]
-    if (
-        op.namespace != "aten"
-        or op.overloadpacket.__name__ in READS_HOST_MEMORY
-        or schemas.has_kernel(op, "CPU")
-    ):
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or name in _READS_HOST_MEMORY or schemas.has_kernel(op, "CPU"):
         return None
-    keys = [key for key in _COMPOSITE_KEYS if schemas.has_kernel(op, key)]
-    return partial(op._op_dk, getattr(torch._C.DispatchKey, keys[0])) if keys else None
+    return next((_kernel(op, key) for key in _EXPLICIT_KEYS if schemas.has_kernel(op, key)), None)
 
 
-def source_of(op: Op) -> tuple[Op, Callable[..., Any]] | None:
+@cache
+def source_of(op: Op) -> tuple[Operator, Callable[..., Any]] | None:
     """The op to decompose in place of `op`, which is its functional form if it has one, and how."""
-    for candidate in filter(None, (schemas.functional_form(op), op)):
-        if (function := _own_decomposition(candidate)) is not None:
-            return candidate, function
+    own = None if operator_of(op).outs else op
+    forms = (own,) if op in registry.DECOMPOSITIONS else (schemas.functional_form(op), own)
+    for form in filter(None, forms):
+        if (function := _own_decomposition(form)) is not None:
+            return operator_of(form), function
     return None
 
 
@@ -70,20 +66,42 @@ def is_lowered(operator: Operator, values: Values) -> bool:
         return lowering is not None
     if not operator.foreach:
         return lowering.accepts(operator.named(values))
-    count = len(next(value for value in values if isinstance(value, list)))
     names = [each.name for each in operator.parameters]
-    elements = (
-        [value[index] if isinstance(value, list) else value for value in values]
-        for index in range(count)
+    return all(
+        lowering.accepts(dict(zip(names, element, strict=True)))
+        for element in operator.elements(values)
     )
-    return all(lowering.accepts(dict(zip(names, element, strict=False))) for element in elements)
+
+
+def check_decomposes(operator: Operator) -> None:
+    if operator.data_dependent or source_of(operator.op) is None:
+        declined = " for these arguments" if operator.lowering is not None else ""
+        raise Unplannable(f"{operator.op} has no lowering{declined}")
+
+
+def _arguments_for(source: Operator, operator: Operator, values: Values) -> tuple[Values, Any]:
+    """The arguments of a call of `operator`, as the decomposition of `source` takes them."""
+    positional, keywords = operator.split(
+        operator.replaced(values, device=torch.device("cpu"), generator=None)
+    )
+    # A decomposition may not take a keyword that is rarely given.
+    defaults = source.named(source.bind([], {}))
+    keywords = {
+        name: value
+        for name, value in keywords.items()
+        if name in defaults and (type(value) is not type(defaults[name]) or value != defaults[name])
+    }
+    # With `out=`, a factory or a reduction works in the dtype of that tensor.
+    if operator.outs and "dtype" in source.split(source.names)[1]:
+        keywords.setdefault("dtype", TO_TORCH[values[operator.outs[0]].dtype])
+    return positional, keywords
 
 
 class Tracer(TorchDispatchMode):
     def __init__(self, builder: Builder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.builder = builder
-        # Holding the tensors keeps their storages' ids from being used again.
+        self._builder = builder
+        # The plan's storage for each CPU storage. Holding a tensor keeps its id from being reused.
         self._storages: dict[int, tuple[int, torch.Tensor]] = {}
         self._active: list[Op] = []
         self._refusal: Unplannable | None = None
@@ -92,212 +110,154 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import Dynamo, which takes a second
 
-    def _tensor(self, view: View) -> torch.Tensor:
-        tensor = torch.empty_strided(
-            view.shape, view.strides, dtype=TO_TORCH[view.dtype], device="cpu"
-        )
-        self._storages[storage_id(tensor)] = view.storage, tensor
-        return tensor
-
-    def _adopt(self, tensor: torch.Tensor, has_data: bool) -> None:
-        """Give a storage of the plan to a tensor that was made outside it."""
-        length = tensor.untyped_storage().nbytes() // tensor.itemsize
-        whole = (
-            tensor.as_strided((length,), (1,), 0)
-            if length != tensor.numel() or 0 in tensor.stride()
-            else tensor
-        )
-        view = self.builder.allocate(Geometry.of(whole))
-        self._storages[storage_id(tensor)] = view.storage, tensor
-        if has_data and length:
-            data = whole.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-            self.builder.copy(Constant(data, ArrayType(view.shape, view.dtype)), view)
-
-    def view_of(self, tensor: torch.Tensor) -> View:
-        if not tensor.is_cpu:
-            raise Unplannable("the decomposition left the CPU")
-        if storage_id(tensor) not in self._storages:
-            self._adopt(tensor, has_data=True)
-        storage, _ = self._storages[storage_id(tensor)]
-        geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return View(
-            storage, array_dtype(tensor.dtype), *geometry, None, tensor.is_conj(), tensor.is_neg()
-        )
-
-    def _private_copy(self, value: Any) -> Any:
-        """Inner views are static, so the trace works on a copy of each argument. XLA removes it."""
-        if isinstance(value, list):
-            return [self._private_copy(item) for item in value]
-        if isinstance(value, Given):
-            if value.dtype is None:
-                return value.value
-            geometry = Geometry(TO_TORCH[value.dtype], (), ())
-        elif isinstance(value, View):
-            order = dense_order(value.shape, value.strides)
-            strides = (
-                value.strides
-                if order is not None
-                else dense_strides(value.shape, memory_order(value.strides))
-            )
-            geometry = Geometry(TO_TORCH[value.dtype], value.shape, strides)
-        else:
-            return value
-        view = self.builder.allocate(geometry)
-        self.builder.copy(value, view)
-        return self._tensor(view)
-
-    def plan(self, operator: Operator, symbols: Values, results: list[Any]) -> None:
-        """Add steps that compute `results`, and the arguments that the op writes."""
-        values = [
-            symbol if index in operator.outs else self._private_copy(symbol)
-            for index, symbol in enumerate(symbols)
-        ]
-        destinations = results + [
-            symbols[index] for index in operator.written if index not in operator.returned
-        ]
-        for source, destination in self._decompose(operator, values, destinations):
-            if destination is None or 0 in destination.shape:
-                continue
-            view = self.view_of(source)
-            if view.shape != destination.shape:
-                raise Unplannable(
-                    f"the decomposition of {operator.op} disagrees with the CPU about a shape"
-                )
-            self.builder.copy(view, destination)
-
-    def _decompose(
-        self, operator: Operator, values: Values, destinations: list[Any]
-    ) -> list[tuple[Any, Any]]:
-        """Pair each of the call's destinations with the tensor that belongs in it."""
+    def decompose(self, operator: Operator, symbols: Values, results: list[Any]) -> None:
+        """Add steps that compute the views `results`, and the arguments that the op writes."""
         found = source_of(operator.op)
         if found is None or operator.op in self._active:
             raise Unplannable(f"{operator.op} has no lowering")
-        source, function = operator_of(found[0]), found[1]
-        if source is not operator:
-            inputs = [value for index, value in enumerate(values) if index not in operator.outs]
-            positional, keywords = operator.split(values)
-            keywords = {name: value for name, value in keywords.items() if name in source.names}
-            if (
-                "dtype" in source.names
-                and keywords.get("dtype") is None
-                and source.arguments[source.names.index("dtype")].kwarg_only
-                and operator.outs
-            ):
-                first = destinations[0]
-                keywords["dtype"] = (
-                    TO_TORCH[first.dtype] if isinstance(first, View) else first.dtype
-                )
-            values = source.bind(inputs[: len(positional)], keywords)
-        elif any(isinstance(each, View) for each in values):
-            raise Unplannable(f"{operator.op} has no functional form")
-        positional, keywords = source.split(
-            source.replaced(values, device=torch.device("cpu"), generator=None)
-        )
-        # Decompositions do not all take the keywords that are rarely given.
-        defaults = source.named(source.bind([], {}))
-        keywords = {
-            name: value
-            for name, value in keywords.items()
-            if isinstance(value, torch.Tensor | list) or repr(value) != repr(defaults[name])
-        }
+        source, function = found
+        copies: list[tuple[View, View]] = []
+        values = [
+            symbol if index in operator.outs else self._private_copy(symbol, copies)
+            for index, symbol in enumerate(symbols)
+        ]
+        first_step = len(self._builder.steps)
+        positional, keywords = _arguments_for(source, operator, values)
         self._active.append(operator.op)
+        computed = source.as_list(self._run(function, positional, keywords))
+        self._active.pop()
+        # Batch norm updates its statistics although its schema does not say so.
+        written = self._builder.written_since(first_step)
+        for original, copy in copies:
+            if copy.storage in written:
+                self._builder.copy(copy, original)
+        if source is operator:
+            fresh = [index for index, given in enumerate(operator.returned) if given is None]
+            computed, results = [computed[at] for at in fresh], [results[at] for at in fresh]
+        else:
+            targets = operator.outs or operator.written
+            results = results + [symbols[at] for at in targets if at not in operator.returned]
+        for tensor, destination in zip(flatten(computed), flatten(results), strict=True):
+            if destination is not None and 0 not in destination.shape:
+                if tensor is None or tensor.shape != destination.shape:
+                    raise Unplannable(f"the decomposition of {operator.op} gives another shape")
+                self._builder.copy(self._view_of(tensor), destination)
+
+    def _run(self, function: Callable[..., Any], positional: Values, keywords: Any) -> Any:
         try:
             with self:
                 result = function(*positional, **keywords)
         finally:
-            self._active.pop()
-        # A composite kernel may have caught the exception, or changed its type.
-        if self._refusal is not None:
-            raise self._refusal
+            # A composite kernel may have caught the refusal, or changed its type.
+            if self._refusal is not None:
+                raise self._refusal
         if result is NotImplemented:
-            raise Unplannable(f"the decomposition of {operator.op} declined")
-        sources = source.as_list(result) + [
-            values[index] for index in source.written if index not in source.returned
-        ]
-        pairs: list[tuple[Any, Any]] = []
-        for part, destination in zip(sources, destinations, strict=True):
-            pairs += (
-                zip(part, destination, strict=True)
-                if isinstance(destination, list)
-                else [(part, destination)]
-            )
-        return pairs
+            raise Unplannable(f"the decomposition of {self._active[-1]} declined")
+        return result
+
+    def _private_copy(self, symbol: Any, copies: list[tuple[View, View]]) -> Any:
+        """Inner views are static, so a trace works on a copy of each argument. XLA removes it."""
+        if isinstance(symbol, list):
+            return [self._private_copy(item, copies) for item in symbol]
+        if isinstance(symbol, Given) and symbol.dtype is None:
+            return symbol.value
+        if isinstance(symbol, Given):
+            copy = self._builder.allocate(Geometry(TO_TORCH[symbol.dtype], (), ()))
+        elif isinstance(symbol, View):
+            shape, strides = symbol.shape, symbol.strides
+            if dense_order(shape, strides) is None:
+                order = range(len(shape)) if 0 in strides else memory_order(strides)
+                strides = dense_strides(shape, order)
+            copy = self._builder.allocate(Geometry(TO_TORCH[symbol.dtype], shape, strides))
+            copies.append((symbol, copy))
+        else:
+            return symbol
+        self._builder.copy(symbol, copy)
+        return self._tensor_for(copy)
+
+    def _tensor_for(self, view: Any) -> Any:
+        """A tensor that stands for a new storage of the plan."""
+        if not isinstance(view, View):
+            return view and [self._tensor_for(each) for each in view]
+        dtype = TO_TORCH[view.dtype]
+        tensor = torch.empty_strided(view.shape, view.strides, dtype=dtype, device="cpu")
+        self._storages[storage_id(tensor)] = view.storage, tensor
+        return tensor
+
+    def _adopt(self, tensor: torch.Tensor, has_data: bool) -> None:
+        """Give a storage of the plan to a tensor that no step has made."""
+        storage = tensor.untyped_storage()
+        base = host_memory.type_for(tensor, storage.nbytes())
+        strides = dense_strides(base.shape, range(base.ndim))
+        whole = self._builder.allocate(Geometry(TO_TORCH[base.dtype], base.shape, strides))
+        self._storages[storage_id(tensor)] = whole.storage, tensor
+        if has_data and any(data := host_memory.array_at(0, storage.data_ptr(), base).tobytes()):
+            self._builder.copy(Constant(data, base), whole)
+
+    def _view_of(self, tensor: torch.Tensor) -> View:
+        if not tensor.is_cpu:
+            raise Unplannable("the decomposition left the CPU")
+        if storage_id(tensor) not in self._storages:
+            self._adopt(tensor, has_data=not tensor._is_zerotensor())
+        storage, _ = self._storages[storage_id(tensor)]
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        signs = tensor.is_conj(), tensor.is_neg()
+        return View(storage, array_dtype(tensor.dtype), *layout, None, *signs)
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = operator_of(func)
         try:
             return self._trace(operator, operator.bind(args, kwargs or {}))
         except Unplannable as refusal:
-            self._refusal = refusal
+            self._refusal = self._refusal or refusal
             raise
 
     def _trace(self, operator: Operator, values: Values) -> Any:
-        if len(self.builder.steps) > _MOST_STEPS:
+        if len(self._builder.steps) > _MOST_STEPS:
             raise Unplannable("the decomposition is too long")
-        if operator.resizes and values[0].numel() == 0 and operator.name == "resize_":
-            self._storages.pop(storage_id(values[0]), None)
-            self._adopt(operator.call(values), has_data=False)
-            return values[0]
-        if operator.metadata_only or (
-            operator.name == "resize_" and torch.Size(values[1]).numel() <= values[0].numel()
+        if operator.op.namespace == "prims" and hasattr(operator.op, "impl_aten"):
+            return self._run(operator.op.impl_aten, *operator.split(values))
+        if operator.composite and operator.name not in _READS_HOST_MEMORY:
+            kernel = _kernel(operator.op, "CompositeImplicitAutograd")
+            return self._run(kernel, *operator.split(values))
+        if operator.metadata_only or operator.resizes:
+            return self._rearrange(operator, values)
+        if operator.data_dependent and not any(
+            storage_id(each) in self._storages for each in tensors_in(values)
         ):
-            known = {storage_id(each) for each in tensors_in(values)}
-            result = operator.call(values)
-            for tensor in tensors_in(result):
-                if not tensor._is_zerotensor() and storage_id(tensor) not in known:
-                    self._adopt(tensor, has_data=False)
-            return result
-        if is_lowered(operator, values):
-            return self._lower(operator, values)
-        if operator.data_dependent or operator.resizes:
-            raise Unplannable(f"{operator.op} reads values")
-        return self._expand(operator, values)
-
-    def _resize_outs(self, operator: Operator, values: Values, geometries: list[Any]) -> None:
-        for index, geometry in zip(operator.outs, geometries, strict=True):
-            out = values[index]
-            if isinstance(geometry, Geometry) and tuple(out.shape) != geometry.shape:
-                out.set_(self._tensor(self.builder.allocate(geometry)))
-
-    def _lower(self, operator: Operator, values: Values) -> Any:
+            return operator.call(values)  # it reads only constants
+        lowered = is_lowered(operator, values)
+        if not lowered:
+            check_decomposes(operator)
         outcome = infer(operator, values, [])
-        self._resize_outs(operator, values, outcome.outs)
-        symbols = map_tensors(self.view_of, values)
-        results = self.builder.allocate_results(operator, symbols, outcome)
-        self.builder.add(operator, symbols, results, operator.mutated(values))
-
-        def tensor(view: Any) -> Any:
-            return (
-                [tensor(each) for each in view]
-                if isinstance(view, list)
-                else view and self._tensor(view)
-            )
-
+        outs = tensors_in([values[index] for index in operator.outs])
+        for out, geometry in zip(outs, flatten(outcome.outs), strict=True):
+            if out.shape != geometry.shape:
+                out.set_(self._tensor_for(self._builder.allocate(geometry)))
+        symbols = map_tensors(self._view_of, values)
+        results = self._builder.allocate_results(operator, symbols, outcome)
+        if lowered:
+            self._builder.add(operator, symbols, results, operator.mutated(values))
+        else:
+            self.decompose(operator, symbols, results)
         pairs = zip(operator.returned, results, strict=True)
         return operator.from_list(
-            [tensor(view) if argument is None else values[argument] for argument, view in pairs]
+            [self._tensor_for(view) if given is None else values[given] for given, view in pairs]
         )
 
-    def _expand(self, operator: Operator, values: Values) -> Any:
-        kept = [None if argument is None else values[argument] for argument in operator.returned]
-        destinations = kept + [
-            values[index] for index in operator.written if index not in operator.returned
-        ]
-        results = []
-        for source, destination in self._decompose(operator, values, destinations):
-            if destination is not None and destination is not source:
-                if destination.shape != source.shape:
-                    destination.set_(
-                        self._tensor(
-                            self.builder.allocate(
-                                Geometry(
-                                    destination.dtype,
-                                    source.shape,
-                                    dense_strides(source.shape, range(source.ndim)),
-                                )
-                            )
-                        )
-                    )
-                self._trace(operator_of(aten.copy_.default), [destination, source, False])
-            results.append(source if destination is None else destination)
-        return operator.from_list(results[: len(kept)])
+    def _rearrange(self, operator: Operator, values: Values) -> Any:
+        """Run an op that makes, views or resizes tensors without computing anything."""
+        sizes = {storage_id(each): each.untyped_storage().nbytes() for each in tensors_in(values)}
+        result = operator.call(values)
+        for tensor in tensors_in(result):
+            storage, before = tensor.untyped_storage(), sizes.get(storage_id(tensor), 0)
+            if storage.nbytes() == before or tensor._is_zerotensor():
+                continue
+            if before:
+                raise Unplannable("the decomposition grows a storage")
+            self._storages.pop(storage_id(tensor), None)
+            if storage.nbytes() <= _MOST_CONSTANT_BYTES:
+                storage.fill_(0)
+            else:
+                self._adopt(tensor, has_data=False)
+        return result

@@ -15,18 +15,14 @@ Values = list[Any]
 # These make or rearrange tensors without reading them, though their schemas do not say so.
 _METADATA_ONLY = frozenset(
     {
-        *(
-            "empty",
-            "empty_strided",
-            "empty_like",
-            "empty_permuted",
-            "new_empty",
-            "new_empty_strided",
-        ),
-        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_efficientzerotensor"),
+        *("empty", "empty_strided", "empty_like", "empty_permuted", "new_empty"),
+        *("new_empty_strided", "_efficientzerotensor"),
+        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
         *("is_same_size", "is_set_to", "is_pinned", "_has_same_storage_numel", "_fused_sdp_choice"),
     }
 )
+# Besides foreach ops, these apply one op to each position of their lists.
+_OVER_LISTS = ("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach")
 # These replace a tensor's storage or change its size.
 _RESIZING = frozenset({"set_", "resize_", "resize_as_", "_resize_output_"})
 
@@ -54,6 +50,7 @@ class Operator:
     def __init__(self, op: Op) -> None:
         self.op = op
         self.name: str = op.overloadpacket.__name__
+        self.functional_name = schemas.functional_name(self.name)
         self.arguments = op._schema.arguments
         self.names = [each.name for each in self.arguments]
         self._defaults = [each.default_value for each in self.arguments]
@@ -65,16 +62,21 @@ class Operator:
         is_aten = op.namespace == "aten"
         self.resizes = is_aten and self.name in _RESIZING
         is_view = op.is_view or torch.Tag.inplace_view in op.tags
-        self.metadata_only = (
-            is_aten and not self.resizes and (is_view or self.name in _METADATA_ONLY)
+        self.lowering: Lowering | None = registry.find(registry.LOWERINGS, op)
+        # Defined by the ops that it calls. A mode sees one only where autograd is off, and
+        # `reshape` or `to` may then compute as well as view.
+        self.composite = (
+            schemas.is_composite(op) and self.lowering is None and op not in registry.DECOMPOSITIONS
         )
+        rearranges = is_aten and (is_view or self.name in _METADATA_ONLY)
+        self.metadata_only = rearranges and not self.resizes and not self.composite
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         self.data_dependent = bool(
             {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
         )
         self.foreach = is_aten and self.name.startswith(schemas.FOREACH)
+        self.maps_over_lists = self.foreach or (is_aten and self.name.startswith(_OVER_LISTS))
         self.rewrite = registry.REWRITES.get(op)
-        self.lowering: Lowering | None = registry.find(registry.LOWERINGS, op)
         # The arguments as the lowering knows them: for a foreach op, those of its element.
         self.parameters = self.arguments
         if self.foreach and self.outs:
@@ -90,6 +92,13 @@ class Operator:
                 )
         # Whether numbers in each argument are inputs of the executable.
         self.varying = [self.is_varying(each) for each in self.parameters[: len(self.arguments)]]
+        kinds = list(enumerate(map(schemas.type_name, self.arguments)))
+        self.size_arguments = [index for index, kind in kinds if kind == "SymInt"]
+        self.static_numbers = [
+            index
+            for index, kind in kinds
+            if kind in ("SymInt", "int", "number") and not self.varying[index]
+        ]
         # For each result, the argument that it hands back, if any.
         self.returned = [self._argument_of(each) for each in op._schema.returns]
 
@@ -133,6 +142,12 @@ class Operator:
 
     def named(self, values: Values) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
+
+    def elements(self, values: Values) -> Iterator[Values]:
+        """For a foreach op, the arguments of its element at each position of its lists."""
+        defaults = [each.default_value for each in self.parameters[len(values) :]]
+        for index in range(len(next(value for value in values if isinstance(value, list)))):
+            yield [each[index] if isinstance(each, list) else each for each in values] + defaults
 
     def mutated(self, values: Values) -> list[int]:
         """The arguments that this call writes, whether or not the schema says so."""

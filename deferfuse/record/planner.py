@@ -8,12 +8,12 @@ import torch
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
-from deferfuse.ops.schemas import functional_name
-from deferfuse.record.decompose import Tracer, is_lowered, source_of
-from deferfuse.record.inference import Geometry, Outcome, infer
+from deferfuse.record.decompose import Tracer, check_decomposes, is_lowered
+from deferfuse.record.inference import infer
 from deferfuse.record.operators import tensors_in
 from deferfuse.record.signature import Call
-from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype
+from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype, flatten
+from deferfuse.record.trials import Geometry, Outcome
 
 
 @dataclass
@@ -79,17 +79,8 @@ class _Symbols:
 
 def _check_outs(call: Call, outcome: Outcome) -> None:
     outs = tensors_in([call.values[index] for index in call.operator.outs])
-    geometries = [
-        leaf
-        for part in outcome.outs
-        for leaf in (part if isinstance(part, list) else [part])
-        if leaf
-    ]
-    resizes = [
-        (out, geometry)
-        for out, geometry in zip(outs, geometries, strict=True)
-        if out.shape != geometry.shape
-    ]
+    pairs = zip(outs, flatten(outcome.outs), strict=True)
+    resizes = [(out, geometry) for out, geometry in pairs if out.shape != geometry.shape]
     if resizes:
         raise ResizeFirst(resizes)
 
@@ -110,12 +101,20 @@ def _returns(
     return fresh, returns
 
 
+def _is_vacuous(call: Call, results: list[Any]) -> bool:
+    """Whether the call takes an empty tensor and has only empty ones to fill."""
+    written = tensors_in([call.values[index] for index in call.operator.written])
+    shapes = [each.shape for each in (*flatten(results), *written) if each is not None]
+    takes_empty = any(each.numel() == 0 for each in call.tensors)
+    return takes_empty and bool(shapes) and all(0 in shape for shape in shapes)
+
+
 def make_plan(call: Call) -> CallPlan:
     """Raises the CPU's error for a bad call, and Unplannable for one that must fall back."""
     operator = call.operator
     lowered = is_lowered(operator, call.values)
-    if not lowered and (operator.data_dependent or source_of(operator.op) is None):
-        raise Unplannable(f"{operator.op} has no lowering")
+    if not lowered:
+        check_decomposes(operator)
     symbols = _Symbols(call, runtime_numbers=lowered)
     numbers = [each for each in tensors_in(call.values) if not call.door.holds(each)]
     try:
@@ -130,14 +129,14 @@ def make_plan(call: Call) -> CallPlan:
     results = builder.allocate_results(operator, symbols.values, outcome)
     if lowered:
         builder.add(operator, symbols.values, results, operator.mutated(call.values))
-    elif not outcome.is_empty() or operator.written:
+    elif not _is_vacuous(call, results):
         try:
-            Tracer(builder).plan(operator, symbols.values, results)
+            Tracer(builder).decompose(operator, symbols.values, results)
         except Exception as error:
             raise Unplannable(str(error)) from error
     fresh, returns = _returns(call, results)
     plan = Plan(
-        functional_name(operator.name),
+        operator.functional_name,
         tuple(builder.storages),
         len(call.bases),
         tuple(builder.steps),

@@ -12,21 +12,8 @@ from deferfuse.ops.registry import SPECIAL_VALUES
 from deferfuse.record.operators import Operator, Values
 
 _LIMITS = (
-    127,
-    128,
-    240,
-    255,
-    448,
-    32767,
-    32768,
-    57344,
-    65504,
-    65535,
-    2**31 - 1,
-    2**31,
-    2**32 - 1,
-    2**63,
-    2**64,
+    *(127, 128, 240, 255, 448, 32767, 32768, 57344, 65504, 65535),
+    *(2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64),
 )
 _FLOAT_LIMITS = (torch.finfo(torch.bfloat16).max, torch.finfo(torch.float32).max, math.inf)
 # A run-time number is known only by its place among these. That is enough for the CPU's errors:
@@ -60,7 +47,8 @@ def _describe_number(number: complex, varying: bool) -> Hashable:
         return repr(number)
     if isinstance(number, complex):
         return _range_of(number.real), _range_of(number.imag)
-    return type(number), _range_of(float(number))
+    # As floats, the largest int64 and the first number that is not one are equal.
+    return type(number), number >= 2**63, _range_of(float(number))
 
 
 class Call:

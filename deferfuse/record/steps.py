@@ -12,8 +12,8 @@ from deferfuse.graph.plan import Constant, Number, Size, Slot, SlotKind, Step
 from deferfuse.ops import dtypes, registry, schemas
 from deferfuse.ops.dtypes import BOOL, FLOAT32, FLOAT64, FROM_TORCH, INT32, INT64
 from deferfuse.ops.registry import Lowering, aten
-from deferfuse.record.inference import Geometry, Outcome
 from deferfuse.record.operators import Operator, Values
+from deferfuse.record.trials import Geometry, Outcome
 
 
 class Unplannable(Exception):
@@ -44,7 +44,7 @@ def _python_dtype(value: Any) -> np.dtype:
     return dtypes.complex_of(default) if isinstance(value, complex) else default
 
 
-def _flat(values: Sequence[Any]) -> Iterator[Any]:
+def flatten(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         yield from value if isinstance(value, list) else (value,)
 
@@ -119,7 +119,13 @@ class Builder:
             allocate(result) if argument is None else values[argument] for argument, result in pairs
         ]
 
+    def written_since(self, first_step: int) -> set[int]:
+        steps = self.steps[first_step:]
+        return {view.storage for step in steps for view in step.destinations if view is not None}
+
     def copy(self, source: View | Given | Constant, destination: View) -> None:
+        if 0 in destination.shape:
+            return
         argument = (
             self._number(source, _number_dtype(source.value, [destination]))
             if isinstance(source, Given)
@@ -138,11 +144,9 @@ class Builder:
             values[index] for index in mutated if index not in operator.returned
         ]
         if not operator.foreach:
-            self._add_step(operator, operator.lowering, values, list(_flat(destinations)))
+            self._add_step(operator, operator.lowering, values, list(flatten(destinations)))
             return
-        for index, destination in enumerate(destinations[0]):
-            element = [value[index] if isinstance(value, list) else value for value in values]
-            element += [each.default_value for each in operator.parameters[len(values) :]]
+        for element, destination in zip(operator.elements(values), destinations[0], strict=True):
             self._add_step(operator, operator.lowering, element, [destination])
 
     def _add_step(
@@ -159,10 +163,10 @@ class Builder:
         promotion = None
         if lowering.promotion is not None:
             result = None if operator.written else destinations[0].dtype
-            promotion = _promotion(lowering.promotion, list(_flat(positional)), result)
+            promotion = _promotion(lowering.promotion, list(flatten(positional)), result)
         views = [
             each
-            for each in _flat([*positional, *keywords.values(), *destinations])
+            for each in flatten([*positional, *keywords.values(), *destinations])
             if isinstance(each, View)
         ]
 

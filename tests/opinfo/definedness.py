@@ -1,7 +1,5 @@
 """Entries whose results are not unique or not defined, and the part of them that is."""
 
-import torch
-
 RANDOM = "draws random numbers: sizes, dtypes and strides are compared"
 _UNINITIALIZED = "holds uninitialized memory: sizes, dtypes and strides are compared"
 
