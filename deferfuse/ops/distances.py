@@ -1,0 +1,82 @@
+"""Distances between all pairs of rows. The order `p` chooses the formula, and so is static."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import dtypes
+from deferfuse.ops.registry import aten, lowering
+
+
+def _differences(first: Array, second: Array) -> Array:
+    return dtypes.widen(first)[..., :, None, :] - dtypes.widen(second)[..., None, :, :]
+
+
+@lowering(aten._cdist_forward)
+def cross_distances(first: Array, second: Array, order: float, mode: int | None = None) -> Array:
+    gaps = jnp.abs(_differences(first, second))
+    if order == 0:
+        return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
+    if order == 1:
+        return gaps.sum(-1)
+    if order == 2:
+        return jnp.sqrt((gaps * gaps).sum(-1))
+    if order == math.inf:
+        return gaps.max(-1, initial=0)
+    return (gaps**order).sum(-1) ** (1 / order)
+
+
+def _slopes(differences: Array, distances: Array, order: float) -> Array:
+    """The derivative of each distance by each difference, taken as 0 where there is none."""
+    if order == 0:
+        return jnp.zeros_like(differences)
+    if order == 1:
+        return jnp.sign(differences)
+    if order == math.inf:
+        return jnp.sign(differences) * (jnp.abs(differences) == distances)
+    ratios = differences / distances
+    slopes = ratios if order == 2 else jnp.sign(ratios) * jnp.abs(ratios) ** (order - 1)
+    return jnp.where((differences == 0) | (distances == 0), 0, slopes)
+
+
+@lowering(aten._cdist_backward)
+def cross_distances_backward(
+    gradient: Array, first: Array, second: Array, order: float, distances: Array
+) -> Array | int:
+    if not distances.size:
+        return 0
+    slopes = _slopes(_differences(first, second), dtypes.widen(distances)[..., None], order)
+    return (slopes * dtypes.widen(gradient)[..., None]).sum(-2)
+
+
+def _pair_positions(count: int) -> tuple[Array, Array, Array]:
+    """For each cell of a square matrix: its row, its column and its pair's place in `pdist`."""
+    dtype = np.int32 if count * count < 2**31 else np.int64
+    rows, columns = (lax.broadcasted_iota(dtype, (count, count), axis) for axis in (0, 1))
+    low, high = jnp.minimum(rows, columns), jnp.maximum(rows, columns)
+    return rows, columns, low * count - (low * (low + 1) >> 1) + high - low - 1
+
+
+@lowering(aten._pdist_forward)
+def pair_distances(points: Array, order: float, *, result: ArrayType) -> Array:
+    square = cross_distances(points, points, order)
+    rows, columns, positions = _pair_positions(points.shape[0])
+    positions = jnp.where(rows < columns, positions, result.size)
+    return jnp.zeros(result.shape, square.dtype).at[positions].set(square, mode="drop")
+
+
+@lowering(aten._pdist_backward)
+def pair_distances_backward(
+    gradient: Array, points: Array, order: float, distances: Array
+) -> Array | int:
+    if not distances.size:
+        return 0
+    rows, columns, positions = _pair_positions(points.shape[0])
+    gradient, distances = (
+        jnp.where(rows == columns, 0, each.at[positions].get(mode="clip"))
+        for each in (gradient, distances)
+    )
+    return cross_distances_backward(gradient, points, points, order, distances)
