@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import cast, computation_dtype, widen
 from deferfuse.ops.registry import aten, lowering
-
-Sizes = tuple[int, ...]
-
-
-def per_axis(values: Sequence[int], rank: int) -> Sizes:
-    """One number stands for every spatial axis."""
-    return tuple(values) * rank if len(values) == 1 else tuple(values)
+from deferfuse.ops.resampling import Taps, resample, resample_backward
+from deferfuse.ops.spatial import Sizes, per_axis
 
 
 @dataclass(frozen=True)
@@ -162,3 +158,29 @@ def conv_tbc(
     maps = _Convolution((1,), (padding,), (1,), 1, precision)
     output = maps.outputs(source.transpose(1, 2, 0), weight.transpose(2, 1, 0), result.shape[:1])
     return output.transpose(2, 0, 1) + widen(bias)
+
+
+def _patch_taps(sizes: Sequence[int], *window: list[int]) -> list[Taps]:
+    """For each axis, the input position of every pair of a kernel element and a window."""
+    taps = []
+    for size, kernel, dilation, padding, stride in zip(sizes, *window, strict=True):
+        starts = np.arange(-padding, size + padding - dilation * (kernel - 1), stride)
+        positions = (np.arange(kernel)[:, None] * dilation + starts).reshape(-1, 1)
+        inside = (positions >= 0) & (positions < size)
+        taps.append(Taps(np.clip(positions, 0, size - 1), np.ones(positions.shape), inside))
+    return taps
+
+
+@lowering(aten.im2col)
+def im2col(source: Array, kernel: list[int], *window: list[int]) -> Array:
+    patches = resample(source, _patch_taps(source.shape[-2:], kernel, *window))
+    rows, columns = np.floor_divide(patches.shape[-2:], kernel)
+    return patches.reshape(-1, kernel[0], rows, kernel[1], columns).swapaxes(2, 3)
+
+
+@lowering(aten.col2im)
+def col2im(patches: Array, sizes: list[int], kernel: list[int], *window: list[int]) -> Array:
+    taps = _patch_taps(sizes, kernel, *window)
+    height, width = (len(each.positions) for each in taps)
+    patches = widen(patches).reshape(-1, *kernel, height // kernel[0], width // kernel[1])
+    return resample_backward(patches.swapaxes(2, 3).reshape(-1, height, width), taps, sizes)

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops.convolution import Sizes, per_axis
 from deferfuse.ops.dtypes import BOOL, INT32, cast, is_floating, widen
 from deferfuse.ops.registry import Require, aten, lowering
 from deferfuse.ops.resampling import Taps, along, resample, resample_backward, take
+from deferfuse.ops.spatial import Sizes, per_axis, spatial_lowering
 
 # Up to this many shifted slices fuse into one loop, which beats a variadic reduce or a scatter.
 _MOST_SLICES = 32
@@ -114,7 +114,9 @@ def _peaks_of_slices(source: Array, axes: Sequence[_Axis]) -> tuple[Array, Array
 
 def _peaks_along(values: Array, indices: Array, axis: int) -> tuple[Array, Array]:
     peak = jnp.max(values, axis, keepdims=True)
-    return peak.squeeze(axis), _claimed(jnp.min(_claims(values, indices, peak), axis))
+    claim, peak = jnp.min(_claims(values, indices, peak), axis), peak.squeeze(axis)
+    # XLA's CPU backend may skip NaN in a large reduction.
+    return jnp.where(claim < 0, jnp.nan, peak) if is_floating(peak.dtype) else peak, _claimed(claim)
 
 
 def _peaks_of_windows(source: Array, windows: Sequence[np.ndarray]) -> tuple[Array, Array]:
@@ -127,13 +129,16 @@ def _peaks_of_windows(source: Array, windows: Sequence[np.ndarray]) -> tuple[Arr
     return source, indices
 
 
-def _max_pool(
+@spatial_lowering("max_pool{}_with_indices")
+def max_pool(
     rank: int,
     source: Array,
     kernel: list[int],
     stride: list[int],
     padding: list[int],
     dilation: list[int],
+    ceil_mode: bool,
+    *,
     result: ArrayType,
 ) -> tuple[Array, Array]:
     axes = _axes(rank, source, result, kernel, stride, padding, dilation)
@@ -157,11 +162,11 @@ def _scattered(values: Array, indices: Array, sizes: Sizes, accumulate: bool) ->
     return jax.vmap(scatter)(values.reshape(planes, -1), cast(indices, INT32).reshape(planes, -1))
 
 
-def _max_pool_backward(
-    gradient: Array, source: ArrayType, indices: Array, axes: Sequence[_Axis]
-) -> Array:
+@spatial_lowering("max_pool{}_with_indices_backward", shape_only={"self"})
+def max_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Array:
     """Each input element collects from the few windows that cover it, if they chose it."""
-    rank, gradient = len(axes), widen(gradient)
+    *window, _, indices = rest
+    axes, gradient = _axes(rank, source, gradient, *window), widen(gradient)
     overlaps = [-(-each.reach // each.stride) for each in axes]
     if math.prod(overlaps) > _MOST_SLICES:
         return _scattered(gradient, indices, source.shape[-rank:], accumulate=True)
@@ -226,10 +231,10 @@ def _adaptive_taps(source: Array | ArrayType, counts: Sequence[int]) -> list[Tap
     return taps
 
 
-def _fractional_max_pool(
-    source: Array, kernel: list[int], counts: list[int], samples: Array
+@spatial_lowering("fractional_max_pool{}")
+def fractional_max_pool(
+    rank: int, source: Array, kernel: list[int], counts: list[int], samples: Array
 ) -> tuple[Array, Array]:
-    rank = len(counts)
     sizes = source.shape[-rank:]
     planes = source.reshape(-1, *sizes)
     samples = samples.reshape(-1, rank)[: len(planes)]
@@ -250,63 +255,46 @@ def _fractional_max_pool(
     return planes, indices
 
 
-def _register(rank: int) -> None:
-    """The ops of two and of three dimensions differ only in how many axes they pool."""
-
-    def op(name: str) -> Any:
-        return getattr(aten, name.format(f"{rank}d"))
-
-    @lowering(op("max_pool{}_with_indices"))
-    def max_pool(source: Array, *window: Any, result: ArrayType) -> tuple[Array, Array]:
-        kernel, stride, padding, dilation, _ = window
-        return _max_pool(rank, source, kernel, stride, padding, dilation, result)
-
-    @lowering(op("max_pool{}_with_indices_backward"), shape_only={"self"})
-    def max_pool_backward(gradient: Array, source: ArrayType, *rest: Any) -> Array:
-        *window, _, indices = rest
-        return _max_pool_backward(gradient, source, indices, _axes(rank, source, gradient, *window))
-
-    @lowering(op("avg_pool{}"))
-    def average_pool(source: Array, *rest: Any, result: ArrayType) -> Array:
-        *window, _, count_padding, override = rest
-        axes = _axes(rank, source, result, *window)
-        return _divided(_window_sums(widen(source), axes), _divisors(axes, count_padding, override))
-
-    @lowering(op("avg_pool{}_backward"), shape_only={"self"})
-    def average_pool_backward(gradient: Array, source: ArrayType, *rest: Any) -> Any:
-        *window, _, count_padding, override = rest
-        axes = _axes(rank, source, gradient, *window)
-        shares = _divided(widen(gradient), _divisors(axes, count_padding, override))
-        prototype = jax.ShapeDtypeStruct(source.shape, shares.dtype)
-        return jax.linear_transpose(partial(_window_sums, axes=axes), prototype)(shares)
-
-    @lowering(op("_adaptive_avg_pool{}"))
-    def adaptive_average_pool(source: Array, counts: list[int], *, result: ArrayType) -> Array:
-        return resample(widen(source), _adaptive_taps(source, result.shape[-rank:]))
-
-    @lowering(op("_adaptive_avg_pool{}_backward"), shape_only={"self"})
-    def adaptive_average_pool_backward(gradient: Array, source: ArrayType) -> Array:
-        taps = _adaptive_taps(source, gradient.shape[-rank:])
-        return resample_backward(widen(gradient), taps, source.shape)
-
-    @lowering(op("adaptive_max_pool{}"))
-    def adaptive_max_pool(source: Array, counts: list[int]) -> tuple[Array, Array]:
-        taps = _adaptive_taps(source, per_axis(counts, rank))
-        return _peaks_of_windows(source, [each.positions for each in taps])
-
-    @lowering(
-        op("adaptive_max_pool{}_backward"),
-        op("fractional_max_pool{}_backward"),
-        shape_only={"self"},
-    )
-    def irregular_max_pool_backward(gradient: Array, source: ArrayType, *rest: Any) -> Array:
-        return _scattered(widen(gradient), rest[-1], source.shape[-rank:], accumulate=True)
-
-    lowering(op("fractional_max_pool{}"))(_fractional_max_pool)
+@spatial_lowering("avg_pool{}")
+def average_pool(rank: int, source: Array, *rest: Any, result: ArrayType) -> Array:
+    *window, _, count_padding, override = rest
+    axes = _axes(rank, source, result, *window)
+    return _divided(_window_sums(widen(source), axes), _divisors(axes, count_padding, override))
 
 
-_register(2)
-_register(3)
+@spatial_lowering("avg_pool{}_backward", shape_only={"self"})
+def average_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Any:
+    *window, _, count_padding, override = rest
+    axes = _axes(rank, source, gradient, *window)
+    shares = _divided(widen(gradient), _divisors(axes, count_padding, override))
+    prototype = jax.ShapeDtypeStruct(source.shape, shares.dtype)
+    return jax.linear_transpose(partial(_window_sums, axes=axes), prototype)(shares)
+
+
+@spatial_lowering("_adaptive_avg_pool{}")
+def adaptive_average_pool(
+    rank: int, source: Array, counts: list[int], *, result: ArrayType
+) -> Array:
+    return resample(widen(source), _adaptive_taps(source, result.shape[-rank:]))
+
+
+@spatial_lowering("_adaptive_avg_pool{}_backward", shape_only={"self"})
+def adaptive_average_pool_backward(rank: int, gradient: Array, source: ArrayType) -> Array:
+    taps = _adaptive_taps(source, gradient.shape[-rank:])
+    return resample_backward(widen(gradient), taps, source.shape)
+
+
+@spatial_lowering("adaptive_max_pool{}")
+def adaptive_max_pool(rank: int, source: Array, counts: list[int]) -> tuple[Array, Array]:
+    taps = _adaptive_taps(source, per_axis(counts, rank))
+    return _peaks_of_windows(source, [each.positions for each in taps])
+
+
+@spatial_lowering(
+    "adaptive_max_pool{}_backward", "fractional_max_pool{}_backward", shape_only={"self"}
+)
+def irregular_max_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Array:
+    return _scattered(widen(gradient), rest[-1], source.shape[-rank:], accumulate=True)
 
 
 @lowering(aten.max_unpool2d, aten.max_unpool3d)

@@ -32,7 +32,7 @@ def log_softmax(source: Array, dim: int, half_to_float: bool) -> Array:
 def safe_softmax(source: Array, dim: int, dtype: np.dtype | None) -> Array:
     """A row that is all -inf gives zeros."""
     rows = _rows(source if dtype is None else cast(source, dtype))
-    return jnp.where(jnp.max(rows, dim, keepdims=True) == -jnp.inf, 0, softmax(rows, dim))
+    return jnp.where(jnp.all(rows == -jnp.inf, dim, keepdims=True), 0, softmax(rows, dim))
 
 
 @lowering(aten._softmax_backward_data)

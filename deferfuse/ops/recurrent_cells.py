@@ -1,0 +1,129 @@
+"""One step of an LSTM or a GRU, as PyTorch asks it of any device but the CPU."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch import Tensor
+
+from deferfuse.ops import schemas
+from deferfuse.ops.dtypes import widen
+from deferfuse.ops.registry import aten, lowering, rewrite
+
+
+def _biased(gates: Array, bias: Array | None) -> Array:
+    return widen(gates) if bias is None else widen(gates) + widen(bias)
+
+
+@lowering(aten._thnn_fused_lstm_cell, infer_on_meta=True)
+def lstm_cell(
+    from_input: Array,
+    from_hidden: Array,
+    cell: Array,
+    input_bias: Array | None = None,
+    hidden_bias: Array | None = None,
+) -> tuple[Array, Array, Array]:
+    """The new hidden and cell states, and the gates' activations."""
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    admit, keep, candidate, emit = jnp.split(gates, 4, -1)
+    admit, keep, emit = map(jax.nn.sigmoid, (admit, keep, emit))
+    candidate = jnp.tanh(candidate)
+    cell = keep * widen(cell) + admit * candidate
+    return emit * jnp.tanh(cell), cell, jnp.concatenate([admit, keep, candidate, emit], -1)
+
+
+@rewrite(aten._thnn_fused_lstm_cell)
+def lstm_cell_without_biases(
+    from_input: Tensor, from_hidden: Tensor, cell: Tensor, *biases: Tensor | None
+) -> Any:
+    """PyTorch's meta kernel fails on a missing bias."""
+    if any(each is not None for each in biases):
+        return NotImplemented
+    zeros = from_input.new_zeros(from_input.size(-1))
+    return aten._thnn_fused_lstm_cell(from_input, from_hidden, cell, zeros, zeros)
+
+
+@lowering(aten._thnn_fused_lstm_cell_backward_impl, infer_on_meta=True)
+def lstm_cell_backward(
+    of_hidden: Array | None,
+    of_cell: Array | None,
+    old_cell: Array,
+    cell: Array,
+    activations: Array,
+    has_bias: bool,
+) -> tuple[Array, Array, Array]:
+    admit, keep, candidate, emit = jnp.split(widen(activations), 4, -1)
+    squashed = jnp.tanh(widen(cell))
+    of_hidden, of_cell = (
+        jnp.zeros_like(squashed) if each is None else widen(each) for each in (of_hidden, of_cell)
+    )
+    of_cell = of_cell + of_hidden * emit * (1 - squashed * squashed)
+    parts = [
+        of_cell * candidate * admit * (1 - admit),
+        of_cell * widen(old_cell) * keep * (1 - keep),
+        of_cell * admit * (1 - candidate * candidate),
+        of_hidden * squashed * emit * (1 - emit),
+    ]
+    of_gates = jnp.concatenate(parts, -1)
+    return of_gates, of_cell * keep, jnp.sum(of_gates, 0)
+
+
+@lowering(aten._thnn_fused_gru_cell, infer_on_meta=True)
+def gru_cell(
+    from_input: Array,
+    from_hidden: Array,
+    hidden: Array,
+    input_bias: Array | None = None,
+    hidden_bias: Array | None = None,
+) -> tuple[Array, Array]:
+    """The new state, and five parts that the backward op needs."""
+    fresh = jnp.split(_biased(from_input, input_bias), 3, -1)
+    recalled = jnp.split(_biased(from_hidden, hidden_bias), 3, -1)
+    reset, keep = (jax.nn.sigmoid(fresh[gate] + recalled[gate]) for gate in (0, 1))
+    candidate, hidden = jnp.tanh(fresh[2] + reset * recalled[2]), widen(hidden)
+    saved = jnp.concatenate([reset, keep, candidate, hidden, recalled[2]], -1)
+    return candidate + keep * (hidden - candidate), saved
+
+
+@lowering(aten._thnn_fused_gru_cell_backward, infer_on_meta=True)
+def gru_cell_backward(gradient: Array, saved: Array, has_bias: bool) -> tuple[Array, ...]:
+    gradient = widen(gradient)
+    reset, keep, candidate, hidden, recalled = jnp.split(widen(saved), 5, -1)
+    of_candidate = gradient * (1 - keep) * (1 - candidate * candidate)
+    shared = [
+        of_candidate * recalled * reset * (1 - reset),
+        gradient * (hidden - candidate) * keep * (1 - keep),
+    ]
+    of_input = jnp.concatenate([*shared, of_candidate], -1)
+    of_hidden = jnp.concatenate([*shared, of_candidate * reset], -1)
+    return of_input, of_hidden, gradient * keep, jnp.sum(of_input, 0), jnp.sum(of_hidden, 0)
+
+
+def _gru_cell_results(
+    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    batch, width = hidden.shape
+    if not from_input.shape == from_hidden.shape == (batch, 3 * width) or any(
+        each is not None and each.shape != (3 * width,) for each in biases
+    ):
+        raise RuntimeError(f"The gates of a GRU cell must have the shape {(batch, 3 * width)}.")
+    return hidden.new_empty(batch, width), hidden.new_empty(batch, 5 * width)
+
+
+def _gru_cell_backward_results(gradient: Tensor, saved: Tensor, has_bias: bool) -> tuple[Any, ...]:
+    batch, width = gradient.shape
+    gates = [saved.new_empty(batch, 3 * width) for _ in range(2)]
+    biases = [saved.new_empty(3 * width) if has_bias else None for _ in range(2)]
+    return *gates, saved.new_empty(batch, width), *biases
+
+
+# PyTorch has neither CPU nor meta kernels from which to learn the shapes of these two.
+_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+for _op, _results in (
+    (aten._thnn_fused_gru_cell.default, _gru_cell_results),
+    (aten._thnn_fused_gru_cell_backward.default, _gru_cell_backward_results),
+):
+    if not schemas.has_kernel(_op, "Meta"):
+        _library.impl(_op, _results, "Meta")  # type: ignore[no-untyped-call]
