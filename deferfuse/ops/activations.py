@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,7 +16,12 @@ _GELU_CUBIC = 0.044715
 
 @elementwise(aten.relu)
 def relu(array: Array) -> Array:
-    return jnp.maximum(array, 0)
+    return jnp.where(array < 0, 0, array)
+
+
+@elementwise(aten._add_relu)
+def add_relu(left: Array, right: Array, *, alpha: Array) -> Array:
+    return relu(left + right * alpha)
 
 
 @elementwise(aten.threshold)
@@ -65,7 +71,7 @@ def elu_backward(
 
 @elementwise(aten.sigmoid, promotion="float")
 def sigmoid(array: Array) -> Array:
-    return 1 / (1 + lax.exp(-array))
+    return lax.logistic(array)
 
 
 @elementwise(aten.sigmoid_backward)
@@ -211,3 +217,8 @@ def gated_linear_unit_backward(gradient: Array, array: Array, dim: int) -> Array
     value, gate = jnp.split(dtypes.widen(array), 2, dim)
     gradient, gate = dtypes.widen(gradient), sigmoid(gate)
     return jnp.concatenate([gradient * gate, sigmoid_backward(gradient * value, gate)], dim)
+
+
+@lowering(aten.glu_jvp, shape_only={"glu"})
+def gated_linear_unit_tangent(output: ArrayType, array: Array, tangent: Array, dim: int) -> Array:
+    return jax.jvp(lambda each: gated_linear_unit(each, dim), (array,), (tangent,))[1]

@@ -32,14 +32,16 @@ def _floored_quotient(left: Array, right: Array) -> Array:
     if not dtypes.is_inexact(left.dtype):
         return lax.div(*jnp.broadcast_arrays(left, right)) - excess
     # floor(left / right) would make 1 // 0.1 be 10, although 0.1 is a little over a tenth.
-    whole = jnp.round((left - remainder) / right - excess)
-    quotient = left / right
+    whole = jnp.round(divide(left - remainder, right) - excess)
+    quotient = divide(left, right)
     return jnp.where(right == 0, quotient, jnp.where(whole == 0, quotient * 0, whole))
 
 
 @elementwise(aten.div.Tensor, aten.div.Scalar, promotion="float")
 def divide(left: Array, right: Array) -> Array:
-    return left / right
+    # XLA would multiply by the reciprocal of a broadcast divisor, making 41 / 41 less than 1.
+    # It cannot when the divisor depends on the dividend, here in a way that changes no result.
+    return left / jnp.where(left != left, left, right)
 
 
 @elementwise(aten.floor_divide)
@@ -54,16 +56,17 @@ def divide_and_round(
 ) -> Array:
     if rounding_mode is None:
         if dtypes.is_inexact(left.dtype):
-            return left / right
+            return divide(left, right)
         dtype = dtypes.computation_dtype(result.dtype)
-        return dtypes.cast(left, dtype) / dtypes.cast(right, dtype)
+        return divide(dtypes.cast(left, dtype), dtypes.cast(right, dtype))
     _require_divisor(right, require)
     if rounding_mode == "floor":
         return _floored_quotient(left, right)
     if not dtypes.is_inexact(left.dtype):
         return lax.div(*jnp.broadcast_arrays(left, right))
     # The CPU rounds a narrow quotient before it truncates it, unless the divisor is one number.
-    return _truncate(left / right if right.size == 1 else dtypes.cast(left / right, result.dtype))
+    quotient = divide(left, right)
+    return _truncate(quotient if right.size == 1 else dtypes.cast(quotient, result.dtype))
 
 
 @elementwise(aten.fmod, promotion="compare")
@@ -113,6 +116,7 @@ def fraction(array: Array) -> Array:
 def round_to_even(array: Array, *, decimals: int = 0) -> Array:
     if decimals == 0:
         return jnp.round(array)
-    # XLA would multiply by the reciprocal of a constant divisor, which is not exact.
-    scale = lax.optimization_barrier(jnp.asarray(10.0, array.dtype) ** abs(decimals))
-    return jnp.round(array * scale) / scale if decimals > 0 else jnp.round(array / scale) * scale
+    scale = jnp.asarray(10.0, array.dtype) ** abs(decimals)
+    if decimals > 0:
+        return divide(jnp.round(array * scale), scale)
+    return jnp.round(divide(array, scale)) * scale

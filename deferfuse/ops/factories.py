@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
 from deferfuse.ops.dtypes import FLOAT64, INT32
 from deferfuse.ops.registry import aten, lowering, rewrite
 
@@ -45,8 +46,7 @@ def _evenly_spaced(start: Array, end: Array, count: int) -> Array:
     if count == 1:
         return start
     index = lax.iota(dtypes.real_of(start.dtype), count)
-    # XLA would multiply by the reciprocal of a constant divisor, which is not exact.
-    step = (end - start) / lax.optimization_barrier(jnp.asarray(count - 1, index.dtype))
+    step = divide(end - start, jnp.asarray(count - 1, start.dtype))
     # Each half counts from its own end, so that both ends are exact.
     return jnp.where(index < count // 2, start + step * index, end - step * (count - 1 - index))
 

@@ -5,8 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.registry import aten, elementwise, lowering
+from deferfuse.ops.transcendental import exp2
 
 
 @elementwise(aten.isnan, promotion="compare")
@@ -51,6 +53,14 @@ def next_after(start: Array, toward: Array) -> Array:
 @elementwise(aten.frexp.Tensor, promotion="float")
 def split_exponent(array: Array) -> tuple[Array, Array]:
     return jnp.frexp(array)
+
+
+@lowering(aten.ldexp, fuses=True)
+def join_exponent(mantissa: Array, exponent: Array, *, result: ArrayType) -> Array:
+    dtype = dtypes.computation_dtype(result.dtype)
+    if dtypes.is_floating(mantissa.dtype) and not dtypes.is_inexact(exponent.dtype):
+        return jnp.ldexp(dtypes.cast(mantissa, dtype), exponent)  # whose power cannot overflow
+    return dtypes.cast(mantissa, dtype) * exp2(dtypes.cast(exponent, dtype))
 
 
 @lowering(aten.nan_to_num, runtime={"nan", "posinf", "neginf"}, fuses=True)

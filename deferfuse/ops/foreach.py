@@ -1,26 +1,28 @@
 """The foreach ops that do not follow from an op of the same name."""
 
-import math
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array
 
-from deferfuse.ops import dtypes
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import vector_norms
 from deferfuse.ops.registry import aten, lowering, rewrite
 
 
 @lowering(aten._foreach_norm.Scalar, static={"ord"})
-def norm(array: Array, order: float, dtype: np.dtype | None) -> Array:
-    sizes = jnp.abs(dtypes.widen(array if dtype is None else dtypes.cast(array, dtype)))
-    if math.isinf(order):
-        return jnp.max(sizes) if order > 0 else jnp.min(sizes)
-    if order == 0:
-        return jnp.sum(sizes != 0, dtype=sizes.dtype)
-    return jnp.sqrt(jnp.sum(sizes * sizes)) if order == 2 else jnp.sum(sizes**order) ** (1 / order)
+def norm(array: Array, order: float, dtype: np.dtype | None, *, result: ArrayType) -> Array:
+    return vector_norms.vector_norm(array, order, result=result)
+
+
+if hasattr(aten, "_foreach_powsum"):
+
+    @lowering(aten._foreach_powsum.Scalar, static={"ord"})
+    def power_sum(
+        array: Array, order: float, dtype: np.dtype | None, *, result: ArrayType
+    ) -> Array:
+        return vector_norms.power_sum(array, order, None, False, result=result)
 
 
 def _with_listed_numbers(op: Any, *arguments: Any) -> Any:
@@ -29,7 +31,7 @@ def _with_listed_numbers(op: Any, *arguments: Any) -> Any:
         raise RuntimeError(
             f"Expected packed scalar Tensor to be of dimension 1. Got {numbers.dim()} instead."
         )
-    return op(*lists, torch.Tensor.tolist(numbers))
+    return op(*lists, numbers.tolist())
 
 
 for _packet in (

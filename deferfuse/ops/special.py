@@ -27,6 +27,11 @@ _ZETA_CORRECTIONS = [
         (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510), 1
     )
 ]
+_TEMME = (
+    (-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600),
+    (-1 / 540, -1 / 288, 1 / 378),
+    (25 / 6048,),
+)
 
 
 @elementwise(aten.special_erfcx, promotion="float")
@@ -102,7 +107,8 @@ def polygamma(order: int, array: Array) -> Array:
     if order < 2:
         return _trigamma(array) if order else digamma(array)
     exponent = jnp.asarray(order + 1, array.dtype)
-    return (-1) ** (order + 1) * lax.exp(lax.lgamma(exponent)) * zeta(exponent, array)
+    factorial = math.prod(map(float, range(1, order + 1)))
+    return (-1) ** (order + 1) * factorial * zeta(exponent, array)
 
 
 @elementwise(aten.polygamma_, promotion="float")
@@ -110,24 +116,39 @@ def polygamma_in_place(array: Array, order: int) -> Array:
     return polygamma(order, array)
 
 
-def _lower_gamma_limits(shape: Array, point: Array) -> tuple[Array, Array]:
-    """Where the incomplete gamma function has no series, and the lower one's value there."""
+def _gamma_near_mean(shape: Array, gap: Array, direction: int) -> Array:
+    """Temme's expansion (DLMF 8.12) at shape * (1 + gap), for a large shape."""
+    series = 1 + gap * (-2 / 3 + gap * (1 / 2 - gap * 2 / 5))
+    ratio = jnp.where(jnp.abs(gap) < 0.01, series, 2 * (gap - lax.log1p(gap)) / (gap * gap))
+    eta = gap * lax.sqrt(ratio)
+    correction = sum(
+        coefficient * eta**power / shape**order
+        for order, row in enumerate(_TEMME)
+        for power, coefficient in enumerate(row)
+    )
+    density = lax.exp(-shape * eta * eta / 2) * lax.rsqrt(2 * math.pi * shape)
+    return lax.erfc(direction * eta * lax.sqrt(shape / 2)) / 2 + direction * density * correction
+
+
+def _incomplete_gamma(shape: Array, point: Array, upper: bool) -> Array:
     at_top, at_bottom = (shape == 0) | (point == math.inf), (point == 0) | (shape == math.inf)
     undefined = ~((shape >= 0) & (point >= 0)) | (at_top & at_bottom & (shape == point))
-    return undefined | at_top | at_bottom, jnp.where(
-        undefined, math.nan, at_top.astype(shape.dtype)
-    )
+    gap = (point - shape) / shape
+    # Here XLA's series needs about sqrt(shape) terms, and loses digits.
+    near_mean = (shape > 200) & (jnp.abs(gap) < 0.5)
+    is_known = undefined | at_top | at_bottom | near_mean
+    series = lax.igammac if upper else lax.igamma
+    value = series(jnp.where(is_known, 1, shape), jnp.where(is_known, 1, point))
+    value = jnp.where(near_mean, _gamma_near_mean(shape, gap, 1 if upper else -1), value)
+    value = jnp.where(at_top | at_bottom, at_bottom if upper else at_top, value)
+    return jnp.where(undefined, math.nan, value)
 
 
 @elementwise(aten.igamma, promotion="float")
 def lower_incomplete_gamma(shape: Array, point: Array) -> Array:
-    is_limit, limit = _lower_gamma_limits(shape, point)
-    inner = lax.igamma(jnp.where(is_limit, 1, shape), jnp.where(is_limit, 1, point))
-    return jnp.where(is_limit, limit, inner)
+    return _incomplete_gamma(shape, point, upper=False)
 
 
 @elementwise(aten.igammac, promotion="float")
 def upper_incomplete_gamma(shape: Array, point: Array) -> Array:
-    is_limit, limit = _lower_gamma_limits(shape, point)
-    inner = lax.igammac(jnp.where(is_limit, 1, shape), jnp.where(is_limit, 1, point))
-    return jnp.where(is_limit, 1 - limit, inner)
+    return _incomplete_gamma(shape, point, upper=True)

@@ -81,7 +81,12 @@ def sinc(array: Array) -> Array:
 
 @elementwise(aten.logaddexp, promotion="float")
 def log_add_exp(left: Array, right: Array) -> Array:
-    return jnp.logaddexp(left, right)
+    if not dtypes.is_complex(left.dtype):
+        return jnp.logaddexp(left, right)
+    # JAX would bring the imaginary part within one turn, and the CPU does not.
+    rises = left.real < right.real
+    high, low = jnp.where(rises, right, left), jnp.where(rises, left, right)
+    return high + lax.log1p(lax.exp(low - high))
 
 
 @elementwise(aten.logaddexp2, promotion="float")
