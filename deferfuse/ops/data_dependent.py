@@ -9,19 +9,34 @@ from torch import Tensor
 from deferfuse.ops.registry import aten, rewrite
 
 
+def _overlaps(first: Tensor, second: Tensor) -> bool:
+    """As in PyTorch, tensors with gaps get the benefit of the doubt."""
+    start = max(first.data_ptr(), second.data_ptr())
+    end = min(first.data_ptr() + first.nbytes, second.data_ptr() + second.nbytes)
+    dense = first.is_contiguous() and second.is_contiguous()
+    return start < end and dense and first.device == second.device
+
+
 def _rewrite_with_out(op: Any, out_op: Any) -> Callable[[Callable[..., Tensor]], Any]:
     """Register a rewrite for `op`, and for its `out=` form, whose size is not known beforehand."""
 
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @rewrite(out_op)
         def into(*arguments: Any, out: Tensor) -> Tensor:
+            if any(isinstance(each, Tensor) and _overlaps(each, out) for each in arguments):
+                raise RuntimeError(
+                    f"unsupported operation: an input and the out tensor of {op} refer to a "
+                    "single memory location. Please clone() the tensor first."
+                )
             result = function(*arguments)
             if (out.dtype, out.device) != (result.dtype, result.device):
                 raise RuntimeError(
                     f"{op} expected an out tensor of {result.dtype} on {result.device}, "
                     f"but got one of {out.dtype} on {out.device}"
                 )
-            return out.resize_(result.shape).copy_(result)
+            if out.shape != result.shape:
+                out.resize_(result.shape).as_strided_(result.shape, result.stride())
+            return out.copy_(result)
 
         return rewrite(op)(function)
 
@@ -95,3 +110,10 @@ def equal(first: Tensor, second: Tensor) -> bool:
             f"{first.device} and {second.device}! (when checking the arguments of equal)"
         )
     return first.shape == second.shape and bool(torch.eq(first, second).all())
+
+
+@rewrite(aten._assert_async.default, aten._assert_async.msg)
+def assert_true(condition: Tensor, message: str = "") -> None:
+    """A deferred check fails an op's results, and this op has none."""
+    if not condition:
+        raise RuntimeError(message or "Expected Tensor with single nonzero value, but got zero")

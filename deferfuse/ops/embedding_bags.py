@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
 from deferfuse.ops.embeddings import embedding_backward
 from deferfuse.ops.registry import Require, aten, lowering
 from deferfuse.ops.searching import insertion_points
@@ -25,8 +26,8 @@ def _bag_of_each(index: Array, offsets: Array) -> Array:
     return insertion_points(dtypes.cast(offsets, places.dtype), places, right=True) - 1
 
 
-def _per_element(counts: Array, like: Array) -> Array:
-    return dtypes.cast(jnp.maximum(counts, 1), like.dtype)[:, None]
+def _per_member(sums: Array, sizes: Array) -> Array:
+    return divide(sums, dtypes.cast(jnp.maximum(sizes, 1), sums.dtype)[:, None])
 
 
 def _largest(rows: Array, index: Array, bags: Array, count: int) -> tuple[Array, Array]:
@@ -81,7 +82,7 @@ def embedding_bag(
         return sum_into_rows(count, bags, rows), reported, 0, 0
     sizes = occurrences(count, bags)
     if mode == _MEAN:
-        return sum_into_rows(count, bags, rows) / _per_element(sizes, rows), reported, sizes, sizes
+        return _per_member(sum_into_rows(count, bags, rows), sizes), reported, sizes, sizes
     maxima, sources = _largest(rows, index, bags, count)
     return maxima, reported, sizes, sources
 
@@ -110,7 +111,7 @@ def embedding_bag_dense_backward(
         winners = Selection.along(table.shape, 0, dtypes.cast(sources, dtypes.INT32))
         return winners.add(table, jnp.where((sizes > 0)[:, None], gradient, 0))
     if mode == _MEAN:
-        gradient /= _per_element(sizes, gradient)
+        gradient = _per_member(gradient, sizes)
     rows = _gradient_of_each(gradient, bags)
     if weights is not None:
         rows *= dtypes.widen(weights).reshape(index.size, 1)

@@ -7,10 +7,14 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
+from deferfuse.ops.extrema import amax, amin
+from deferfuse.ops.factories import linspace
 from deferfuse.ops.registry import Require, aten, lowering, rewrite
 from deferfuse.ops.searching import insertion_points
-from deferfuse.ops.selections import index_dtype, occurrences, positions_along, sum_into_rows
+from deferfuse.ops.selections import index_dtype, occurrences, sum_into_rows
 
 Pair = tuple[Array, Array]
 
@@ -18,7 +22,7 @@ Pair = tuple[Array, Array]
 def _extent(values: Array) -> Pair:
     if values.size == 0:
         return jnp.zeros((), values.dtype), jnp.ones((), values.dtype)
-    return values.min(), values.max()
+    return amin(values).reshape(()), amax(values).reshape(())
 
 
 def _usable_range(low: Array, high: Array, margin: float, require: Require) -> Pair:
@@ -42,7 +46,7 @@ def histc(array: Array, bins: int, low: Array, high: Array, *, require: Require)
     def rounded(value: Array) -> Array:
         return dtypes.widen(dtypes.cast(value, array.dtype))
 
-    scaled = rounded(rounded(rounded(values - low) * bins) / rounded(high - low))
+    scaled = rounded(divide(rounded(rounded(values - low) * bins), rounded(high - low)))
     index = jnp.minimum(dtypes.cast(scaled, index_dtype(bins)), bins - 1)
     return occurrences(bins, jnp.where((values >= low) & (values <= high), index, bins))
 
@@ -53,12 +57,6 @@ def histc_of_integers(tensor: torch.Tensor, *arguments: Any) -> Any:
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return NotImplemented
     return torch.histc(tensor.double(), *arguments).to(tensor.dtype)
-
-
-def _even_edges(low: Array, high: Array, bins: int) -> Array:
-    steps = dtypes.cast(positions_along((bins + 1,), 0), low.dtype)
-    width = (high - low) / bins
-    return jnp.where(steps < (bins + 1) // 2, low + width * steps, high - width * (bins - steps))
 
 
 @lowering(aten._histogramdd_bin_edges)
@@ -78,7 +76,8 @@ def bin_edges(
             low, high = _extent(values)
         else:
             low, high = (jnp.asarray(each, values.dtype) for each in range[2 * axis :][:2])
-        even = _even_edges(*_usable_range(low, high, 0.5, require), count)
+        low, high = _usable_range(low, high, 0.5, require)
+        even = linspace(low, high, count + 1, result=ArrayType((count + 1,), points.dtype))
         edges.append(dtypes.cast(even, points.dtype))
     return edges
 

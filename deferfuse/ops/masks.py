@@ -8,7 +8,7 @@ from jax import Array, lax
 from deferfuse.ops import dtypes
 from deferfuse.ops.registry import Arguments, Require, aten, lowering
 from deferfuse.ops.searching import insertion_points
-from deferfuse.ops.selections import index_dtype, positions_along, rows_of
+from deferfuse.ops.selections import Selection, index_dtype, positions_along, rows_of
 
 
 def _running_count(mask: Array) -> Array:
@@ -17,7 +17,15 @@ def _running_count(mask: Array) -> Array:
 
 def _first_true(mask: Array, count: int) -> tuple[Array, Array]:
     """The flat positions of the first `count` true elements, and which of those exist."""
-    positions = insertion_points(_running_count(mask), positions_along((count,), 0), right=True)
+    counts = _running_count(mask)
+    if count * mask.size.bit_length() <= 2 * mask.size:
+        positions = insertion_points(counts, positions_along((count,), 0), right=True)
+    else:
+        # A search for each of so many would cost more than a write for each element.
+        places = jnp.where(dtypes.cast(mask.ravel(), dtypes.BOOL), counts - 1, count)
+        positions = Selection.of_slices((count,), {0: places}).write(
+            jnp.full(count, mask.size, counts.dtype), positions_along(counts.shape, 0)
+        )
     return jnp.minimum(positions, mask.size - 1), positions < mask.size
 
 

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
 from deferfuse.ops.registry import aten, lowering
 from deferfuse.ops.selections import index_dtype
 from deferfuse.ops.sizes import axis_of, element_count
@@ -26,6 +27,8 @@ def reduced_axes(array: Array, dims: Dims) -> tuple[int, ...]:
 
 def accumulable(array: Array, result: ArrayType) -> Array:
     """The CPU rounds each element to the result's dtype before it accumulates them."""
+    if array.dtype == dtypes.BOOL and result.dtype == dtypes.INT64:
+        return dtypes.cast(array, index_dtype(array.size))
     return dtypes.widen(dtypes.cast(array, result.dtype))
 
 
@@ -58,7 +61,8 @@ def product(array: Array, dim: Dims = None, keepdim: bool = False, *, result: Ar
 
 
 def _average(array: Array, axes: tuple[int, ...]) -> Array:
-    return jnp.sum(array, axes, keepdims=True) / element_count(array, axes)
+    count = jnp.asarray(element_count(array, axes), array.dtype)
+    return divide(jnp.sum(array, axes, keepdims=True), count)
 
 
 @lowering(aten.mean)
@@ -127,3 +131,12 @@ def all_true(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
 def count_nonzero(array: Array, dims: Dims) -> Array:
     counter = index_dtype(array.size)
     return jnp.sum(dtypes.cast(array, dtypes.BOOL), reduced_axes(array, dims), counter)
+
+
+if hasattr(aten, "hash_tensor"):
+
+    @lowering(aten.hash_tensor)
+    def hash_tensor(array: Array, dims: Dims, *, keepdim: bool, mode: int) -> Array:
+        wide = dtypes.FLOAT64 if dtypes.is_floating(array.dtype) else dtypes.INT64
+        bits = lax.bitcast_convert_type(dtypes.cast(array, wide), jnp.uint64)
+        return lax.reduce_xor(bits, reduced_axes(array, dims))

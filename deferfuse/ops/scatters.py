@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
 from deferfuse.ops.registry import Require, aten, lowering
 from deferfuse.ops.selections import Selection, checked
 from deferfuse.ops.sizes import axis_of
@@ -38,7 +39,7 @@ def _reduce_into(
         return reduced
     counts = selection.add(jnp.full(array.shape, include_self, dtypes.INT32), jnp.int32(1))
     counts = dtypes.cast(jnp.maximum(counts, 1), reduced.dtype)
-    return reduced / counts if dtypes.is_inexact(array.dtype) else reduced // counts
+    return divide(reduced, counts) if dtypes.is_inexact(array.dtype) else reduced // counts
 
 
 @lowering(aten.scatter_reduce)

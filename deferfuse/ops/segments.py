@@ -7,6 +7,7 @@ import torch
 from jax import Array, lax
 
 from deferfuse.ops import dtypes
+from deferfuse.ops.division import divide
 from deferfuse.ops.registry import Arguments, Require, aten, lowering
 from deferfuse.ops.scatters import SCATTERS, identity_of
 from deferfuse.ops.searching import insertion_points
@@ -93,7 +94,7 @@ def segment_reduce(
     if reduction != "mean":
         return reduced
     divisors = segments.lengths if initial is None else jnp.maximum(segments.lengths, 1)
-    return reduced / dtypes.cast(divisors, reduced.dtype)
+    return divide(reduced, dtypes.cast(divisors, reduced.dtype))
 
 
 def _product_of_others(segments: _Segments, data: Array, initial: Array | None) -> Array:

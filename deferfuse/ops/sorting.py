@@ -1,5 +1,7 @@
 """Sorting and order statistics. NaN is the largest value, and equal elements keep their order."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,10 +12,38 @@ from deferfuse.ops.sizes import axis_of
 
 Pair = tuple[Array, Array]
 
+_MAGNITUDE = 2**31 - 1  # the bits of an int32 or a float32 other than its sign
+
+
+def _sort_with_positions(array: Array, axis: int) -> Pair:
+    return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
+
+
+def _ordinal(array: Array) -> Array:
+    """Integers of at most 32 bits that order and tie as the elements do."""
+    if not dtypes.is_floating(array.dtype):
+        return array
+    array = dtypes.widen(array)
+    bits = lax.bitcast_convert_type(array, dtypes.INT32)
+    return jnp.where(jnp.isnan(array), _MAGNITUDE, jnp.where(bits < 0, -(bits & _MAGNITUDE), bits))
+
+
+def _sort_packed(array: Array, axis: int) -> Pair:
+    """XLA sorts one array of integers five times as fast as a pair of arrays on the CPU."""
+    keys = dtypes.cast(_ordinal(array), dtypes.INT64) << 31
+    packed = keys | lax.broadcasted_iota(dtypes.INT64, array.shape, axis)
+    order = dtypes.cast(lax.sort(packed, axis, is_stable=False) & _MAGNITUDE, dtypes.INT32)
+    return elements_along(array, axis, order), order
+
 
 def _ascending(array: Array, axis: int) -> Pair:
     array = jnp.atleast_1d(array)
-    return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
+    if array.dtype.itemsize > 4 or array.shape[axis] > _MAGNITUDE:
+        return _sort_with_positions(array, axis)
+    ordered: Pair = lax.platform_dependent(
+        cpu=partial(_sort_packed, array, axis), default=partial(_sort_with_positions, array, axis)
+    )
+    return ordered
 
 
 @lowering(aten.sort.default)

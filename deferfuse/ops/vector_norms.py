@@ -1,12 +1,14 @@
 """Vector norms. The order is static, since it picks the algorithm."""
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.extrema import extreme
 from deferfuse.ops.reductions import Dims, reduced_axes, squared_magnitude
 from deferfuse.ops.registry import aten, lowering
 
@@ -25,10 +27,9 @@ def norm_over(array: Array, order: float, axes: tuple[int, ...]) -> Array:
         return jnp.sum(array != 0, axes, dtypes.real_of(array.dtype), keepdims=True)
     if all(array.shape[axis] == 1 for axis in axes):
         return jnp.abs(array)  # whose square might overflow
-    if order == math.inf:
-        return jnp.max(jnp.abs(array), axes, keepdims=True, initial=0)
-    if order == -math.inf:
-        return jnp.min(jnp.abs(array), axes, keepdims=True, initial=math.inf)
+    if math.isinf(order):
+        reduce = partial(jnp.max, initial=0) if order > 0 else partial(jnp.min, initial=math.inf)
+        return extreme(reduce, jnp.abs(array), axes)
     powers = _power_sum(array, order, axes)
     return powers if order == 1 else lax.sqrt(powers) if order == 2 else powers ** (1 / order)
 
