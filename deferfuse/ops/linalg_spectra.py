@@ -10,6 +10,7 @@ from deferfuse.ops.registry import Arguments, Require, aten, lowering
 from deferfuse.ops.tpu_limits import off_tpu, off_tpu_for
 
 _COMPILES = off_tpu_for(torch.complex128)
+_DIVERGED = "failed to converge because the input matrix contained non-finite values"
 
 
 def _identity(matrix: Array, count: int) -> Array:
@@ -76,10 +77,14 @@ def _or_nan(values: Array, finite: Array) -> Array:
 
 @lowering(aten._linalg_eigh, accepts=_COMPILES)
 def hermitian_eigenpairs(
-    matrix: Array, triangle: str, with_vectors: bool
+    matrix: Array, triangle: str, with_vectors: bool, *, require: Require
 ) -> tuple[Array, Array | None]:
     lower = triangle.upper() == "L"
-    matrix, finite = _finite_part(jnp.tril(matrix) if lower else jnp.triu(matrix))
+    matrix = jnp.tril(matrix) if lower else jnp.triu(matrix)
+    known = ~jnp.isnan(matrix)
+    matrix, finite = _finite_part(matrix)
+    if matrix.shape[-1] > 2:  # LAPACK solves smaller ones by a formula, which cannot fail
+        require(known, torch.linalg.LinAlgError, _DIVERGED)
     vectors, values = lax.linalg.eigh(matrix, lower=lower, symmetrize_input=False)
     return _or_nan(values, finite), _or_nan(vectors, finite) if with_vectors else None
 
@@ -108,11 +113,7 @@ def svd(
 ) -> tuple[Array | None, Array | None, Array | None]:
     if not matrix.size:
         return _identity(matrix, matrix.shape[-2]), None, _identity(matrix, matrix.shape[-1])
-    require(
-        ~jnp.isnan(matrix),
-        torch.linalg.LinAlgError,
-        "failed to converge because the input matrix contained non-finite values",
-    )
+    require(~jnp.isnan(matrix), torch.linalg.LinAlgError, _DIVERGED)
     matrix, finite = _finite_part(matrix)
     if not with_vectors:
         return None, _or_nan(lax.linalg.svd(matrix, compute_uv=False), finite), None

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 
 from deferfuse.ops.registry import Arguments
-from deferfuse.xla import client
+from deferfuse.xla.client import platform
 
 DOUBLES = (torch.float64, torch.complex128)
 
 
 def off_tpu(arguments: Arguments) -> bool:
-    return client.platform() != "tpu"
+    return platform() != "tpu"
 
 
 def off_tpu_for(*refused: torch.dtype) -> Callable[[Arguments], bool]:
