@@ -216,6 +216,15 @@ def _window_sums(source: Array, axes: Sequence[_Axis]) -> Array:
     return sums
 
 
+def _tile_sums(source: Array, axes: Sequence[_Axis]) -> Array:
+    """The same for windows that tile the input. It is slower, but its transpose is a broadcast."""
+    lead = source.ndim - len(axes)
+    covered = (*source.shape[:lead], *(each.count * each.kernel for each in axes))
+    split = (size for each in axes for size in (each.count, each.kernel))
+    tiles = lax.slice(source, [0] * source.ndim, covered).reshape(*covered[:lead], *split)
+    return jnp.sum(tiles, range(lead + 1, tiles.ndim, 2))
+
+
 def _divided(array: Array, divisors: Any) -> Array:
     return lax.div(array, jnp.broadcast_to(jnp.asarray(divisors, array.dtype), array.shape))
 
@@ -268,7 +277,9 @@ def average_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: 
     axes = _axes(rank, source, gradient, *window)
     shares = _divided(widen(gradient), _divisors(axes, count_padding, override))
     prototype = jax.ShapeDtypeStruct(source.shape, shares.dtype)
-    return jax.linear_transpose(partial(_window_sums, axes=axes), prototype)(shares)
+    is_tiled = all(each.kernel == each.stride and each.margins == (0, 0) for each in axes)
+    sums = partial(_tile_sums if is_tiled else _window_sums, axes=axes)
+    return jax.linear_transpose(sums, prototype)(shares)
 
 
 @spatial_lowering("_adaptive_avg_pool{}")
