@@ -90,5 +90,5 @@ class View:
         return ArrayType(tuple(self.shape[axis] for axis in order), self.dtype)
 
     def base_after_write(self, base: ArrayType) -> ArrayType:
-        """A storage keeps its type, so that its buffer can be donated, unless all of it changes dtype."""
+        """A storage keeps its type, so that it can be donated, unless all of it changes dtype."""
         return self.own_base() if self.dtype != base.dtype and self.covers(base) else base

@@ -21,6 +21,11 @@ def zero(target: ArrayType) -> bool:
     return False
 
 
+@lowering(aten._efficientzerotensor.default, fuses=True)
+def zero_gradient(sizes: list[int]) -> bool:
+    return False
+
+
 @lowering(aten.full.default, fuses=True)
 def full(sizes: list[int], value: Array) -> Array:
     return value

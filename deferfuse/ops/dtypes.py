@@ -1,7 +1,8 @@
 """PyTorch's dtypes as arrays have them, and its rules for mixing them."""
 
+import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +12,10 @@ from jax import Array, lax
 _NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
 )
-# A tensor of any other dtype is stored as bytes, and its ops fall back.
+# A tensor of any other dtype is stored as bytes, and its ops fall back. XLA has two more kinds of
+# float8, but loses the least values of e5m2fnuz when it moves them, and rounds to e8m0 differently.
 FROM_TORCH: dict[torch.dtype, np.dtype] = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
 TO_TORCH = {dtype: torch_dtype for torch_dtype, dtype in FROM_TORCH.items()}
 
@@ -70,17 +72,37 @@ def promote(*ranks: Iterable[np.dtype]) -> np.dtype:
     return common
 
 
+@cache
+def _saturation(dtype: np.dtype) -> np.float32 | None:
+    """What the CPU makes of a value too large for a float dtype, if that is finite.
+
+    Releases of PyTorch differ in this for float8.
+    """
+    if dtype.itemsize > 1:
+        return None
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        limit = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(TO_TORCH[dtype]).item()
+    return np.float32(limit) if math.isfinite(limit) else None
+
+
 def cast(array: Array, dtype: np.dtype) -> Array:
     """Convert as the CPU does."""
     if array.dtype == dtype and not array.weak_type:
         return array
     if dtype == BOOL:
         return array != 0
+    if array.dtype == BOOL and is_inexact(dtype):
+        # XLA turns a product with a converted mask into a select, which loses `nan * 0`.
+        return jnp.where(array, jnp.ones((), dtype), jnp.zeros((), dtype))
     if is_complex(array.dtype) and not is_complex(dtype):
         array = lax.real(array)
     if is_floating(array.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
         # XLA saturates, where the CPU wraps: -1.0 becomes 255 as a uint8.
         array = lax.convert_element_type(array, INT32)
+    if is_floating(dtype) and dtype.itemsize < 4:
+        array = lax.convert_element_type(array, FLOAT32)  # the CPU too rounds twice
+        if (limit := _saturation(dtype)) is not None:
+            array = lax.clamp(-limit, array, limit)
     return lax.convert_element_type(array, dtype)
 
 

@@ -24,7 +24,7 @@ SPECIAL_VALUES = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
 
 class Require(Protocol):
     def __call__(self, holds: Array, error: type[Exception], message: str) -> None:
-        """Fail the op's results unless all of `holds` is true. `message` follows "<op> at <line>"."""
+        """Fail the op's results unless all of `holds`. `message` follows "<op> at <line>"."""
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class _PlanFunction:
 
 
 def has_flags(program: Program) -> bool:
-    """Whether the executable's last result is its flags, which also tell when a long one is done."""
+    """Whether the executable's last result is its flags. They also tell when it is done."""
     return len(program.nodes) > 1 or program.nodes[0].plan.checked
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes through a strided view, as reshapes, slices and transposes where they suffice."""
+"""Reads and writes through a strided view, by reshapes, slices and transposes if it can."""
 
 import math
 from dataclasses import dataclass
@@ -78,7 +78,7 @@ def _write_window(base: Array, window: Window, offset: int | Array, value: Array
 
 
 def _padded_window(axes: Axes) -> Window | None:
-    """A view that is no box in its base may be one in the stretch that it spans, made whole rows."""
+    """A view that is no box in its base may be one in its own stretch, padded to whole rows."""
     size, stride = merged(axes)[0]
     return find_window(size * stride, axes, 0) if size * stride >= _reach(axes) else None
 
@@ -164,7 +164,7 @@ def read(base: Array | ArrayType, view: View, offset: Offset) -> Array:
 
 
 def write(base: Array | ArrayType, view: View, offset: Offset, value: Array) -> Array:
-    """The storage's value after `value`, of the view's shape and dtype, is stored through `view`."""
+    """The storage's value once `value`, of the view's type, is stored through `view`."""
     value = _apply_signs(value, view)
     before = ArrayType(base.shape, base.dtype)
     order = dense_order(view.shape, view.strides)

@@ -104,7 +104,7 @@ class Tracer(TorchDispatchMode):
         # The plan's storage for each CPU storage. Holding a tensor keeps its id from being reused.
         self._storages: dict[int, tuple[int, torch.Tensor]] = {}
         self._active: list[Op] = []
-        self._refusal: Unplannable | None = None
+        self._refusal: str | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -150,7 +150,7 @@ class Tracer(TorchDispatchMode):
         finally:
             # A composite kernel may have caught the refusal, or changed its type.
             if self._refusal is not None:
-                raise self._refusal
+                raise Unplannable(self._refusal)
         if result is NotImplemented:
             raise Unplannable(f"the decomposition of {self._active[-1]} declined")
         return result
@@ -209,7 +209,7 @@ class Tracer(TorchDispatchMode):
         try:
             return self._trace(operator, operator.bind(args, kwargs or {}))
         except Unplannable as refusal:
-            self._refusal = self._refusal or refusal
+            self._refusal = self._refusal or str(refusal)
             raise
 
     def _trace(self, operator: Operator, values: Values) -> Any:

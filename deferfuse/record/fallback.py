@@ -67,7 +67,7 @@ def _mirror(operator: Operator, values: Values) -> dict[int, torch.Tensor]:
 
 
 def _call(operator: Operator, values: Values) -> list[Any]:
-    """Run on the CPU. A random op takes one draw of the device's generator, and none of the CPU's."""
+    """A random op takes one draw of the device's generator, and none of the CPU's."""
     from deferfuse.record import transfers
 
     with same_random_state() if operator.random else contextlib.nullcontext():

@@ -9,6 +9,7 @@ calls that the CPU refuses, and its first use imports Dynamo. In any doubt the C
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -84,13 +85,15 @@ def _copies_sizes(operator: Operator) -> bool:
     return is_elementwise or operator.maps_over_lists or operator.functional_name in _COPY_SIZES
 
 
-def _enlarged(trial: Trial) -> Outcome:
-    def enlarge(part: Any, position: int = 0) -> Any:
-        if isinstance(part, list):
-            return [enlarge(item, index) for index, item in enumerate(part)]
-        return part and part.resized(tuple(map(trial.scale(position).restore, part.shape)))
+def _enlarged(trial: Trial, part: Any, position: int = 0) -> Any:
+    if isinstance(part, list):
+        return [_enlarged(trial, item, index) for index, item in enumerate(part)]
+    return part and part.resized(tuple(map(trial.scale(position).restore, part.shape)))
 
+
+def _from_miniature(trial: Trial) -> Outcome:
     small = trial.on_cpu(miniature=True)
+    enlarge = partial(_enlarged, trial)
     return Outcome(list(map(enlarge, small.results)), list(map(enlarge, small.outs)))
 
 
@@ -141,7 +144,7 @@ def _infer_large(trial: Trial) -> Outcome | None:
         if operator.name in convolutions.NAMES:
             outcome = _attempt(convolutions.infer, trial)
         else:
-            outcome = _attempt(_enlarged, trial) if _copies_sizes(operator) else None
+            outcome = _attempt(_from_miniature, trial) if _copies_sizes(operator) else None
             outcome = outcome or _attempt(_from_meta, trial)
     return outcome  # type: ignore[no-any-return]
 

@@ -77,11 +77,8 @@ def _number_dtype(value: Any, views: Sequence[View]) -> np.dtype:
     if inexact:
         real = FLOAT64 if FLOAT64 in inexact else FLOAT32
     elif isinstance(value, int):
-        return (
-            INT64
-            if any(each.dtype.itemsize == 8 or each.dtype == np.uint32 for each in views)
-            else INT32
-        )
+        is_wide = any(each.dtype.itemsize == 8 or each.dtype == np.uint32 for each in views)
+        return INT64 if is_wide or abs(value) >= 2**31 else INT32
     else:
         real = FLOAT64 if any(each.dtype.itemsize >= 4 for each in views) else FLOAT32
     return dtypes.complex_of(real) if isinstance(value, complex) else real
@@ -104,19 +101,18 @@ class Builder:
         self.storages.append(view.own_base())
         return view
 
+    def _allocate_result(self, result: Any) -> Any:
+        if isinstance(result, list):
+            return [self._allocate_result(item) for item in result]
+        if result is not None and not isinstance(result, Geometry):
+            raise Unplannable("a result is not a tensor")
+        return result and self.allocate(result)
+
     def allocate_results(self, operator: Operator, values: Values, outcome: Outcome) -> list[Any]:
         """For each return of the schema: a view, None, or a list of them."""
-
-        def allocate(result: Any) -> Any:
-            if isinstance(result, list):
-                return [allocate(item) for item in result]
-            if result is not None and not isinstance(result, Geometry):
-                raise Unplannable("a result is not a tensor")
-            return result and self.allocate(result)
-
-        pairs = zip(operator.returned, outcome.results, strict=True)
         return [
-            allocate(result) if argument is None else values[argument] for argument, result in pairs
+            self._allocate_result(result) if argument is None else values[argument]
+            for argument, result in zip(operator.returned, outcome.results, strict=True)
         ]
 
     def written_since(self, first_step: int) -> set[int]:

@@ -15,7 +15,10 @@ from deferfuse.record.signature import storage_id
 # Sizes up to this one can mean something to an op: a broadcast, a pair, a cross product.
 _KEPT_SIZE = 3
 # The widest element. A copy of part of a storage starts at a multiple, so that any dtype fits.
-ALIGNMENT = 16
+_ALIGNMENT = 16
+
+# Makes the stand-in for a tensor, given its position in its list.
+_StandIn = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def byte_span(tensor: torch.Tensor) -> tuple[int, int]:
 def aligned_span(tensors: Iterable[torch.Tensor]) -> tuple[int, int]:
     """The bytes of one storage that these tensors reach."""
     starts, ends = zip(*map(byte_span, tensors), strict=True)
-    return min(starts) // ALIGNMENT * ALIGNMENT, max(ends)
+    return min(starts) // _ALIGNMENT * _ALIGNMENT, max(ends)
 
 
 class Scale:
@@ -143,18 +146,16 @@ class Trial:
             self._scales[position] = Scale(size for shape in shapes for size in shape)
         return self._scales[position]
 
-    def _replaced(self, stand_in: Callable[[torch.Tensor, int], torch.Tensor]) -> Values:
-        def replace(value: Any, position: int) -> Any:
-            if isinstance(value, list | tuple):
-                return [replace(item, index) for index, item in enumerate(value)]
-            if not isinstance(value, torch.Tensor) or id(value) in self._numbers:
-                return value
-            made = stand_in(value, position)
-            torch._C._set_conj(made, value.is_conj())
-            torch._C._set_neg(made, value.is_neg())
-            return made
-
-        return [replace(value, 0) for value in self.values]
+    def _replaced(self, stand_in: _StandIn, value: Any, position: int = 0) -> Any:
+        # Not a closure: one that calls itself is a cycle, and would keep the call's tensors alive.
+        if isinstance(value, list | tuple):
+            return [self._replaced(stand_in, item, index) for index, item in enumerate(value)]
+        if not isinstance(value, torch.Tensor) or id(value) in self._numbers:
+            return value
+        made = stand_in(value, position)
+        torch._C._set_conj(made, value.is_conj())
+        torch._C._set_neg(made, value.is_neg())
+        return made
 
     def _full_size(self, device: str, attempt: int) -> Values:
         made: dict[int, torch.Tensor] = {}
@@ -175,7 +176,7 @@ class Trial:
                 made[id(tensor)] = result
             return made[id(tensor)]
 
-        return self._replaced(stand_in)
+        return [self._replaced(stand_in, value) for value in self.values]
 
     def _miniature(self, device: str, attempt: int) -> Values:
         made: dict[Hashable, torch.Tensor] = {}
@@ -192,7 +193,8 @@ class Trial:
                     _fill(made[key], attempt)
             return made[key]
 
-        values, shrink = self._replaced(stand_in), self.scale(0).shrink
+        values = [self._replaced(stand_in, value) for value in self.values]
+        shrink = self.scale(0).shrink
         for index in self.operator.size_arguments:
             value = values[index]
             values[index] = list(map(shrink, value)) if isinstance(value, list) else shrink(value)

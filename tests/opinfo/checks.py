@@ -1,5 +1,6 @@
 """Runs one entry's samples of one dtype on both devices."""
 
+import contextlib
 import warnings
 from dataclasses import dataclass, field, replace
 
@@ -247,7 +248,8 @@ def run_entry(name, dtype_name, settings):
     with warnings.catch_warnings(action="ignore"):
         trials = list(_trials(entry, getattr(torch, dtype_name), settings))
         ordinary = [each for each in trials if each.check != "errors"]
-        batches = [ordinary[start : start + _BATCH] for start in range(0, len(ordinary), _BATCH)]
+        size = 1 if settings.plan_only else _BATCH  # results that die at once are not compiled
+        batches = [ordinary[start : start + size] for start in range(0, len(ordinary), size)]
         batches += [[each] for each in trials if each.check == "errors"]
         with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
             for batch in batches:
@@ -255,4 +257,6 @@ def run_entry(name, dtype_name, settings):
                     trial.record()
                 for trial in batch:
                     _judge(trial, result, settings, alone=len(batch) == 1)
+        with contextlib.suppress(Exception):  # a deferred error was judged, and must not linger
+            torch.tpu.synchronize()
     return result
