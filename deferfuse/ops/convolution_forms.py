@@ -1,4 +1,4 @@
-"""A convolution's three bilinear maps, in XLA's general form and in those that suit its CPU backend.
+"""A convolution's three bilinear maps, in XLA's general form and in forms for its CPU backend.
 
 Arrays are (batch, channel, *space) and weights (out, in, *space). A transposed convolution has
 the same three maps in other roles.

@@ -1,7 +1,7 @@
 """Interpolation. The taps follow from sizes alone, so NumPy finds them as the CPU would."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,8 @@ class _Axis:
     factor: float | None
     aligned: bool
     dtype: np.dtype
+    # Whether the CPU's kernel finds positions with a fused multiply-add, which rounds once.
+    fused: bool = True
 
     @property
     def step(self) -> Any:
@@ -37,9 +39,10 @@ class _Axis:
         return number(self.size) / number(self.count)
 
     def scaled(self, shift: float, offset: float = 0) -> np.ndarray:
-        """step * (output + shift) + offset as a column, rounded once like a fused multiply-add."""
+        """step * (output + shift) + offset, as a column."""
         outputs = np.arange(self.count, dtype=FLOAT64)[:, None]
-        return (float(self.step) * (outputs + shift) + offset).astype(self.dtype)
+        products = float(self.step) * (outputs + shift)
+        return (products.astype(FLOAT64 if self.fused else self.dtype) + offset).astype(self.dtype)
 
     def split(self, lowest: float) -> tuple[np.ndarray, np.ndarray]:
         """The input element before each output, and the fraction of the way to the next."""
@@ -175,7 +178,8 @@ def _blend_backward(
     method: Method, gradient: Array, counts: list[int], sizes: list[int], *options: Any
 ) -> Array:
     gradient = widen(gradient)
-    taps = [method(axis) for axis in _axes(sizes, counts, options, gradient.dtype)]
+    axes = _axes(sizes, counts, options, gradient.dtype)
+    taps = [method(replace(axis, fused=method is not _cubic)) for axis in axes]
     return resample_backward(gradient, taps, sizes)
 
 

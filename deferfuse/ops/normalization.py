@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops.division import divide
 from deferfuse.ops.dtypes import cast, widen
 from deferfuse.ops.registry import Arguments, aten, lowering
 from deferfuse.ops.sizes import element_count
@@ -15,7 +16,9 @@ Arrays = tuple[Array | None, ...]
 
 
 def _mean(array: Array, axes: Axes) -> Array:
-    return jnp.sum(array, axes, keepdims=True) / element_count(array, axes)
+    # A true division, so that a constant input normalizes to exactly zero.
+    count = jnp.asarray(element_count(array, axes), array.dtype)
+    return divide(jnp.sum(array, axes, keepdims=True), count)
 
 
 def _moments(source: Array, axes: Axes) -> tuple[Array, Array]:

@@ -1,0 +1,60 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from tests.ops.layers import assert_layer_matches_cpu
+from tests.support import assert_matches_cpu
+
+pytestmark = pytest.mark.usefixtures("fused")
+
+
+def test_large_causal_attention_with_grouped_heads():
+    query, key, value = (torch.randn(2, 50, heads, 16).transpose(1, 2) for heads in (4, 2, 2))
+    attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    assert_layer_matches_cpu(attend, query, key, value)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 1, 3, 5), (1, 2, 3, 5)])
+def test_fully_masked_row_gives_zeros(shape):
+    allowed = torch.rand(shape) < 0.7
+    allowed[..., 1, :] = False
+    inputs = (torch.randn(2, 2, length, 4) for length in (3, 5, 5))
+    assert_layer_matches_cpu(scaled_dot_product_attention, *inputs, allowed)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+@pytest.mark.parametrize(
+    ("options", "length"), [({}, 5), ({}, 150), ({"norm_first": True, "activation": "gelu"}, 5)]
+)
+def test_encoder_inference_with_padding(options, length):
+    def program(device):
+        layer = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True, **options)
+        encoder = nn.TransformerEncoder(layer, 2).eval().to(device)
+        padding = torch.arange(length) >= torch.tensor([[length - 1], [2]])
+        with torch.no_grad():
+            tokens = torch.randn(2, length, 16).to(device)
+            return encoder(tokens, src_key_padding_mask=padding.to(device))
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multi_head_attention_inference(need_weights):
+    def program(device):
+        layer = nn.MultiheadAttention(8, 2, batch_first=True).eval().to(device)
+        tokens, future = torch.randn(2, 3, 8).to(device), torch.ones(3, 3).triu(1).bool().to(device)
+        with torch.inference_mode():
+            return layer(tokens, tokens, tokens, attn_mask=future, need_weights=need_weights)
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 270), (1, 4, 260, 270)])
+def test_long_attention_runs_in_passes(mask_shape):
+    inputs = [torch.randn(2, 4, 260, 4), torch.randn(2, 2, 270, 4), torch.randn(2, 2, 270, 4)]
+    inputs += [] if mask_shape is None else [torch.rand(mask_shape) < 0.7]
+    attend = partial(scaled_dot_product_attention, is_causal=mask_shape is None, enable_gqa=True)
+    assert_layer_matches_cpu(attend, *inputs)

@@ -1,0 +1,52 @@
+import math
+
+import pytest
+import torch
+
+from tests.ops.layers import assert_compiles_once, assert_layer_matches_cpu, whole_numbers
+from tests.support import assert_matches_cpu
+
+pytestmark = pytest.mark.usefixtures("fused")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_linear_rounds_once(dtype):
+    inputs = whole_numbers(2, 40, 90), whole_numbers(70, 90), whole_numbers(70)
+    inputs = [each.to(dtype) for each in inputs]
+    assert_layer_matches_cpu(torch.nn.functional.linear, *inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("beta", [0, 0.0])
+def test_beta_of_zero_hides_nan(beta):
+    def program(device):
+        addend, matrix = torch.full((3, 3), math.nan).to(device), whole_numbers(3, 3).to(device)
+        return (
+            torch.addmm(addend, matrix, matrix, beta=beta),
+            torch.addbmm(addend, matrix[None], matrix[None], beta=beta, alpha=2),
+            torch.addr(addend, matrix[0], matrix[1], beta=beta),
+        )
+
+    assert_matches_cpu(program)
+
+
+def test_new_factors_compile_nothing():
+    matrix = whole_numbers(3, 3).to("tpu")
+    assert_compiles_once(
+        lambda factor: torch.addmm(matrix, matrix, matrix, beta=factor, alpha=factor),
+        [0.3, 0.4, 1.0, 0.0, 7.5],
+    )
+
+
+def test_integer_products_are_exact():
+    def program(device):
+        large = torch.randint(-(2**30), 2**30, (4, 4)).to(device)
+        small = torch.randint(-128, 128, (32, 32), dtype=torch.int8).to(device)
+        return large @ large, small @ small, torch._int_mm(small, small)
+
+    assert_matches_cpu(program)
+
+
+def test_large_product_of_mixed_dtypes_is_refused():
+    matrix = torch.ones(80, 80).to("tpu")
+    with pytest.raises(RuntimeError, match="dtype"):
+        matrix @ matrix.double()
