@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
+from deferfuse.ops.comparisons import clamp, minimum
 from deferfuse.ops.registry import aten, elementwise, lowering
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -87,7 +88,7 @@ def tanh_backward(gradient: Array, output: Array) -> Array:
 @elementwise(aten.logit, promotion="float", runtime={"eps"})
 def logit(array: Array, margin: Array | None) -> Array:
     if margin is not None:
-        inside = jnp.where(array < margin, margin, jnp.minimum(array, 1 - margin))
+        inside = jnp.where(array < margin, margin, minimum(array, 1 - margin))
         array = jnp.where(margin < 0, array, inside)
     return lax.log(array / (1 - array))
 
@@ -173,7 +174,7 @@ def log_sigmoid_backward(gradient: Array, array: Array, buffer: ArrayType) -> Ar
 
 @elementwise(aten.hardsigmoid)
 def hardsigmoid(array: Array) -> Array:
-    return jnp.clip(array + 3, 0, 6) / 6
+    return clamp(array + 3, jnp.zeros_like(array), jnp.full_like(array, 6)) / 6
 
 
 @elementwise(aten.hardsigmoid_backward)

@@ -40,12 +40,13 @@ def greater_or_equal(left: Array, right: Array) -> Array:
 
 @elementwise(aten.maximum, aten.clamp_min, promotion="compare")
 def maximum(left: Array, right: Array) -> Array:
-    return jnp.maximum(left, right)
+    # XLA's own maximum drops NaN once it is fused into a large reduction on the CPU.
+    return jnp.where((left < right) | (right != right), right, left)
 
 
 @elementwise(aten.minimum, aten.clamp_max, promotion="compare")
 def minimum(left: Array, right: Array) -> Array:
-    return jnp.minimum(left, right)
+    return jnp.where((left > right) | (right != right), right, left)
 
 
 @elementwise(aten.fmax)
@@ -60,7 +61,8 @@ def minimum_of_numbers(left: Array, right: Array) -> Array:
 
 @elementwise(aten.clamp, aten.hardtanh)
 def clamp(array: Array, low: Array | None, high: Array | None) -> Array:
-    return jnp.clip(array, low, high)
+    raised = array if low is None else maximum(array, low)
+    return raised if high is None else minimum(raised, high)
 
 
 @elementwise(aten.heaviside)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops import dtypes
+from deferfuse.ops.comparisons import maximum
 from deferfuse.ops.registry import aten, lowering
 
 Arrays = list[Array]
@@ -84,7 +85,7 @@ def _adam(decoupled: bool) -> Callable[..., Any]:
                 gradient = gradient + parameter * decay
             mean = mean + mean_gain * (gradient - mean)
             square = square * _like(beta2, square) + square_gain * gradient * gradient
-            peaks = [jnp.maximum(each, square) for each in peak]
+            peaks = [maximum(each, square) for each in peak]
             mean_bias, square_bias = (
                 -lax.expm1(step * lax.log1p(-gain)) for gain in (mean_gain, square_gain)
             )

@@ -63,6 +63,17 @@ def test_a_mask_does_not_hide_nan():
     assert_matches_cpu(program)
 
 
+def test_edge_values_survive_fusion_into_a_large_sum():
+    def program(device):
+        rows = EDGES[:, None].repeat(1, 2048).to(device)
+        activations = call_each(functional, "relu hardtanh hardsigmoid logsigmoid silu", rows)
+        others = call_each(torch, "exp log tanh erf sigmoid rsqrt", rows)
+        results = *activations.values(), *others.values(), rows.minimum(rows.flip(0))
+        return [each.mean(1) for each in results]
+
+    assert_matches_cpu(program, rtol=1e-5, atol=1e-5)
+
+
 def test_division_by_one_number_is_a_true_division():
     def program(device):
         values = torch.arange(1.0, 401.0).to(device)
