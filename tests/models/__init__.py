@@ -1,0 +1,1 @@
+"""Models from transformers, forward and backward, against the CPU."""

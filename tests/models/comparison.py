@@ -1,0 +1,82 @@
+"""Runs a model's forward and backward on both devices, and measures how far apart they are."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import deferfuse
+from deferfuse.counters import Stats
+
+TOLERANCE = 1e-3
+# Some gradients are zero but for rounding, such as that of a bias on attention's keys. So each is
+# measured against its own norm, or against this share of the largest if that is more.
+_NOISE_FLOOR = 1e-4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each error is the worst of any tensor: the norm of the difference over that of the CPU's."""
+
+    output_error: float
+    gradient_error: float
+    worst_tensor: str
+    stats: Stats
+
+    @property
+    def passes(self):
+        is_close = max(self.output_error, self.gradient_error) <= TOLERANCE
+        return is_close and self.stats.recorded_ops > 0 and not self.stats.fallbacks
+
+
+def _prepare(entry):
+    torch.manual_seed(0)
+    model = entry.build().eval()
+    # Dropout draws other numbers on each device, but batch statistics can be compared.
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.train()
+    return model, entry.batch(model.config)
+
+
+def _run(model, batch, device):
+    model = model.to(device)
+    result = model(**tree_map_only(torch.Tensor, lambda each: each.to(device), batch))
+    result.loss.backward()
+    outputs = {name: each for name, each in result.items() if torch.is_tensor(each)}
+    outputs.update(model.named_buffers())
+    gradients = {
+        name: each.grad for name, each in model.named_parameters() if each.grad is not None
+    }
+    return tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), (outputs, gradients))
+
+
+def _norm(tensor):
+    return torch.linalg.vector_norm(tensor.double()).item()
+
+
+def _worst(actual, expected, floor):
+    def error(name):
+        got, wanted = actual.get(name), expected.get(name)
+        if got is None or wanted is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return math.inf
+        if torch.equal(got, wanted):
+            return 0.0
+        ratio = _norm(got.double() - wanted.double()) / max(_norm(wanted), floor, math.ulp(0))
+        return math.inf if math.isnan(ratio) else ratio
+
+    return max((error(name), name) for name in actual.keys() | expected.keys())
+
+
+def compare(entry):
+    """Runs on "tpu" in the mode that is current."""
+    model, batch = _prepare(entry)
+    expected_outputs, expected_gradients = _run(copy.deepcopy(model), batch, "cpu")
+    deferfuse.reset_stats()
+    outputs, gradients = _run(model, batch, "tpu")
+    floor = _NOISE_FLOOR * max(map(_norm, expected_gradients.values()))
+    forward = _worst(outputs, expected_outputs, 0)
+    backward = _worst(gradients, expected_gradients, floor)
+    return Comparison(forward[0], backward[0], max(forward, backward)[1], deferfuse.stats())
