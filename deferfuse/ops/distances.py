@@ -1,7 +1,10 @@
 """Distances between all pairs of rows. The order `p` chooses the formula, and so is static."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,14 +13,26 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.registry import aten, lowering
 
+# XLA does not always fuse the differences into their sum, and all of them may take gigabytes.
+_MOST_DIFFERENCES = 2**24
 
-def _differences(first: Array, second: Array) -> Array:
-    return dtypes.widen(first)[..., :, None, :] - dtypes.widen(second)[..., None, :, :]
+
+def _by_rows(reduce: Callable[..., Array], first: Array, second: Array, *others: Array) -> Array:
+    """Apply `reduce` to each row's differences from `second`, and to that row of the others."""
+    arrays = [jnp.moveaxis(dtypes.widen(each), -2, 0) for each in (first, *others)]
+
+    def one_row(rows: list[Array]) -> Array:
+        return reduce(rows[0][..., None, :] - dtypes.widen(second), *rows[1:])
+
+    batch = jnp.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    at_once = max(_MOST_DIFFERENCES // max(math.prod(batch + second.shape[-2:]), 1), 1)
+    if at_once >= first.shape[-2]:
+        return jax.vmap(one_row, out_axes=-2)(arrays)
+    return jnp.moveaxis(lax.map(one_row, arrays, batch_size=at_once), 0, -2)
 
 
-@lowering(aten._cdist_forward)
-def cross_distances(first: Array, second: Array, order: float, mode: int | None = None) -> Array:
-    gaps = jnp.abs(_differences(first, second))
+def _norm(differences: Array, order: float) -> Array:
+    gaps = jnp.abs(differences)
     if order == 0:
         return jnp.minimum(jnp.ceil(gaps), 1).sum(-1)
     if order == 1:
@@ -27,6 +42,11 @@ def cross_distances(first: Array, second: Array, order: float, mode: int | None 
     if order == math.inf:
         return gaps.max(-1, initial=0)
     return (gaps**order).sum(-1) ** (1 / order)
+
+
+@lowering(aten._cdist_forward)
+def cross_distances(first: Array, second: Array, order: float, mode: int | None = None) -> Array:
+    return _by_rows(partial(_norm, order=order), first, second)
 
 
 def _slopes(differences: Array, distances: Array, order: float) -> Array:
@@ -48,8 +68,11 @@ def cross_distances_backward(
 ) -> Array | int:
     if not distances.size:
         return 0
-    slopes = _slopes(_differences(first, second), dtypes.widen(distances)[..., None], order)
-    return (slopes * dtypes.widen(gradient)[..., None]).sum(-2)
+
+    def pull(differences: Array, lengths: Array, weights: Array) -> Array:
+        return (_slopes(differences, lengths[..., None], order) * weights[..., None]).sum(-2)
+
+    return _by_rows(pull, first, second, distances, gradient)
 
 
 def _pair_positions(count: int) -> tuple[Array, Array, Array]:

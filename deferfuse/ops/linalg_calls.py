@@ -85,6 +85,7 @@ def least_squares(matrix: Tensor, sides: Tensor, rcond: float | None, *, driver:
     )
     rows, columns = matrix.shape[-2:]
     if driver == "gels":
+        # LAPACK refuses a deficient rank, except that of a matrix of zeros.
         info = torch.where(rank < min(rows, columns), rank + 1, 0).int() * (rank > 0)
         check_errors(info, "torch.linalg.lstsq", is_matrix=info.dim() == 0)
     else:

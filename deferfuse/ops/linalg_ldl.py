@@ -67,7 +67,7 @@ def _factor(matrix: Array) -> tuple[Array, Array, Array]:
     count = matrix.shape[0]
     rows = lax.iota(np.int32, count)
 
-    def eliminate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def eliminate(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         first, packed, pivots, info = state
         last, partner = _choose_pivot(packed, first)
         order = _exchange(count, last, partner)

@@ -24,7 +24,9 @@ def diagonal_of(matrix: Array) -> Array:
 
 
 def identity_like(matrix: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(*matrix.shape[-2:], dtype=matrix.dtype), matrix.shape)
+    return jnp.broadcast_to(
+        jnp.eye(matrix.shape[-2], matrix.shape[-1], dtype=matrix.dtype), matrix.shape
+    )
 
 
 def _same_batch(*matrices: Array) -> list[Array]:

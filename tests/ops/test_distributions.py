@@ -89,6 +89,7 @@ DISCRETE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:to - 1 is out of bounds")
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_continuous(name):
     draw, distribution = CONTINUOUS[name]

@@ -184,3 +184,13 @@ def test_ldl_of_indefinite_and_singular_matrices():
         )
 
     assert_matches_cpu(program)
+
+
+def test_distances_between_more_rows_than_are_taken_at_once():
+    def program(device):
+        first = matrices(device, 2, 301, 100).requires_grad_()
+        distances = torch.cdist(first, matrices(device, 300, 100), 1)
+        distances.backward(matrices(device, 2, 301, 300))
+        return distances, first.grad
+
+    assert_matches_cpu(program)
