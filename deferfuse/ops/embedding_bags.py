@@ -92,6 +92,14 @@ def _gradient_of_each(gradient: Array, bags: Array) -> Array:
     return jnp.where((bags < len(gradient))[:, None], rows, 0)
 
 
+def _frequencies(index: Array, table_rows: int) -> Array:
+    """The CPU gives the nth row in use the frequency of the nth of the sorted indices."""
+    counts = occurrences(table_rows, index)
+    ranks = lax.cumsum(dtypes.cast(counts > 0, counts.dtype)) - 1
+    nth_index = insertion_points(lax.cumsum(counts), ranks, right=True)
+    return rows_of(counts, jnp.minimum(nth_index, table_rows - 1))
+
+
 @lowering(aten._embedding_bag_dense_backward)
 def embedding_bag_dense_backward(
     gradient: Array,
@@ -115,7 +123,8 @@ def embedding_bag_dense_backward(
     rows = _gradient_of_each(gradient, bags)
     if weights is not None:
         rows *= dtypes.widen(weights).reshape(index.size, 1)
-    return embedding_backward(rows, index, table_rows, padding, by_frequency)
+    table = embedding_backward(rows, index, table_rows, padding, by_frequency=False)
+    return _per_member(table, _frequencies(index.ravel(), table_rows)) if by_frequency else table
 
 
 def _known_bags(index: Array, offsets: Array, bags: Array) -> Array:

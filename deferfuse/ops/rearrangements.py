@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Arguments, aten, lowering
 from deferfuse.ops.selections import Selection, positions_along
 from deferfuse.ops.sizes import axis_of
 
@@ -76,6 +76,20 @@ def pixel_unshuffle(images: Array, factor: int) -> Array:
 def channel_shuffle(images: Array, groups: int) -> Array:
     batch, channels = images.shape[:2]
     return images.reshape(batch, groups, channels // groups, -1).swapaxes(1, 2)
+
+
+def _index_is_exact_in_float32(arguments: Arguments) -> bool:
+    """A run-time number arrives in the precision of its op's tensors."""
+    return max(arguments["input_sizes"], default=0) <= 2**24
+
+
+@lowering(aten.select_backward, runtime={"index"}, accepts=_index_is_exact_in_float32)
+def select_backward(gradient: Array, sizes: list[int], dim: int, index: Array) -> Array:
+    # Unlike a write into zeros, a choice fuses with the sum over the steps of a recurrent loop.
+    axis, index = dim % len(sizes), dtypes.cast(index, dtypes.INT32)
+    gradient = jnp.broadcast_to(gradient, sizes[:axis] + sizes[axis + 1 :])
+    chosen = positions_along(sizes, axis) == jnp.where(index < 0, index + sizes[axis], index)
+    return jnp.where(chosen, jnp.expand_dims(gradient, axis), jnp.zeros((), gradient.dtype))
 
 
 @lowering(aten.unfold_backward)

@@ -170,3 +170,13 @@ def test_large_bags_some_empty_and_some_padded(reduction):
         return bags, torch.autograd.grad(bags, table, torch.randn(bags.shape).to(device))
 
     assert_matches_cpu(program)
+
+
+def test_bags_scale_gradients_by_the_frequencies_that_the_cpu_uses():
+    def program(device):
+        table = torch.randn(6, 3).to(device).requires_grad_()
+        ids = torch.tensor([[1, 1, 4, 2], [1, 4, 5, 1]]).to(device)
+        bags = functional.embedding_bag(ids, table, scale_grad_by_freq=True)
+        return torch.autograd.grad(bags, table, torch.randn(bags.shape).to(device))
+
+    assert_matches_cpu(program)

@@ -62,3 +62,13 @@ def test_triangles_beyond_the_matrix():
         return [(matrices.tril(each), matrices.triu(each)) for each in (-(2**40), -3, 4, 2**40)]
 
     assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_gradients_of_single_steps_of_a_long_sequence(dtype):
+    def program(device):
+        sequence = torch.randn(4, 400, 3, dtype=dtype).to(device).requires_grad_()
+        steps = [sequence[:, step] for step in (0, 301, 302, -7, 301)]
+        return torch.autograd.grad(steps, sequence, [each.detach() for each in steps])
+
+    assert_matches_cpu(program)
