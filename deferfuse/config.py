@@ -38,14 +38,16 @@ def _boolean(name: str, default: bool) -> bool:
     return text in _TRUE
 
 
+def parse_size(text: str) -> int | None:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.strip().lower())
+    return int(float(match[1]) * _UNITS[match[2]]) if match else None
+
+
 def _size(name: str, default: int) -> int:
-    text = _text(name).lower()
-    if not text:
-        return default
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text)
-    if match is None:
+    size = parse_size(_text(name)) if _text(name) else default
+    if size is None:
         raise _refuse(name, "a size such as 500MB or 2GiB")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return size
 
 
 def defer_and_fuse() -> bool:
@@ -67,6 +69,53 @@ def platform() -> str | None:
     return text or None
 
 
+def world_size() -> int:
+    text = _text("WORLD_SIZE") or "1"
+    if not text.isdecimal():
+        raise _refuse("WORLD_SIZE", "the number of processes")
+    return int(text)
+
+
+def tier1_size() -> int:
+    return _size("DEFERFUSE_TIER1_SIZE", 2**30)
+
+
+def tier2_size() -> int:
+    return _size("DEFERFUSE_TIER2_SIZE", 2**30)
+
+
+def tier3_size() -> int:
+    return _size("DEFERFUSE_TIER3_SIZE", 10 * 2**30)
+
+
+def tier2_name(default: str | None) -> str | None:
+    variable = "TORCH_TPU_TIER2_COMPILATION_CACHE"
+    text = _text(variable)
+    if text.lower() in ("disabled", *_FALSE):
+        return None
+    if text and (not re.fullmatch(r"[\w.@+ -]{1,200}", text) or not text.strip(".")):
+        raise _refuse(variable, "a name of letters, digits, dots and dashes, or `disabled`")
+    return text or default
+
+
+def tier3_root() -> str | None:
+    """A URL, or an absolute path."""
+    variable = "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"
+    text = _text(variable).removeprefix("file://")
+    if text.lower() in ("", "disabled", *_FALSE):
+        return None
+    protocol, separator, rest = text.partition("://")
+    if not separator and not re.match(r"\w{2,}:/", text):
+        return os.path.abspath(os.path.expanduser(text))
+    import fsspec
+
+    if protocol.lower().rpartition("::")[2] not in fsspec.available_protocols() or not rest:
+        raise _refuse(
+            variable, "a folder, or a URL such as gs://bucket/folder or s3://bucket/folder"
+        )
+    return f"{protocol.lower()}://{rest}"
+
+
 def compiler() -> list[str]:
     """The command that builds the shim."""
     return shlex.split(_text("CXX")) or ["c++"]
@@ -78,6 +127,16 @@ def user_cache_folder() -> Path:
 
 def xla_flags() -> str:
     return _text("XLA_FLAGS") + " " + _text("LIBTPU_INIT_ARGS")
+
+
+def prepare_gcsfs() -> dict[str, str]:
+    """Keep gcsfs from sending usage reports, and return the options to open it with."""
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+    if not _text("STORAGE_EMULATOR_HOST"):
+        return {}
+    # An emulator speaks no gRPC, and a search for credentials would ask a metadata server.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    return {"token": "anon"}
 
 
 def keep_libtpu_offline() -> None:

@@ -1,11 +1,15 @@
 """Looks at what the runtime has done and has pending, without changing it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 
 import torch
 
 from deferfuse.counters import Stats, counters
+from deferfuse.explanation import Explanation
 from deferfuse.record import device
+from deferfuse.runtime.journal import journal
 
 
 def _tape_counts() -> tuple[int, int]:
@@ -33,11 +37,36 @@ def stats() -> Stats:
 
 
 def reset_stats() -> None:
-    """Set every count to zero. Pending ops stay pending, and the caches keep their entries."""
+    """Zero the counts and empty `explain()`. Pending ops and the caches stay as they are."""
     recorded, _ = _tape_counts()
+    journal.clear()
     zero = Stats(recorded_ops=-recorded)
     for field in fields(Stats):
         setattr(counters, field.name, getattr(zero, field.name))
+
+
+def explain() -> Explanation:
+    """Why each cut, compile and fallback happened. Print the result, or `save` it as a page."""
+    return Explanation(journal, stats())
+
+
+@contextmanager
+def no_recompile() -> Iterator[None]:
+    """Raise RecompileError, with the cause, wherever the block needs a compile.
+
+    It holds for every thread, and for what materializes inside. The ops stay queued, and run after it.
+    """
+    device.start_runtime()
+    from deferfuse.runtime.launcher import launcher
+
+    launcher.catch_up()
+    with launcher.lock:
+        launcher.pool.forbidden += 1
+    try:
+        yield
+    finally:
+        with launcher.lock:
+            launcher.pool.forbidden -= 1
 
 
 def stablehlo(*tensors: torch.Tensor) -> str:

@@ -65,3 +65,14 @@ def finish(process):
 
 def run_python(code, *arguments, **variables):
     return finish(start_python(code, *arguments, **variables))
+
+
+def on_device(*shape):
+    """Random values that are ready on the device, with no op recorded."""
+    return torch.randn(shape).to("tpu")
+
+
+def this_line(offset=0):
+    """The caller's line, as errors and explanations name it."""
+    frame = sys._getframe(1)
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno + offset}"

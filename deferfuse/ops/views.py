@@ -19,6 +19,7 @@ from deferfuse.graph.windows import (
 )
 from deferfuse.ops.bitcasts import reinterpret, restore
 from deferfuse.ops.dtypes import INT32, INT64
+from deferfuse.xla.client import platform
 
 # An axis whose windows overlap, as `unfold` makes, is read as this many slices at most.
 _MOST_SLICES = 64
@@ -73,6 +74,9 @@ def _write_window(base: Array, window: Window, offset: int | Array, value: Array
         chosen = lax.pad(jnp.ones(window.counts, bool), False, gaps)
         old = lax.dynamic_slice(shaped, starts, window.spans, allow_negative_indices=False)
         value = lax.select(chosen, lax.pad(value, jnp.zeros((), value.dtype), gaps), old)
+    if platform() == "cpu":
+        # XLA would compute `x[1:] = x[:-1] + 1` while it overwrites x, and read its own output.
+        value = lax.optimization_barrier(value)
     updated = lax.dynamic_update_slice(shaped, value, starts, allow_negative_indices=False)
     return lax.reshape(updated, base.shape)
 
@@ -116,14 +120,13 @@ def _take(base: Array, axes: Axes, offset: Offset) -> Array:
         return stretch
     if (window := _padded_window(axes)) is not None:
         return _read_window(_pad_to(stretch, window), window, 0)
-    axis = min(range(len(axes)), key=lambda each: axes[each][0])
-    (count, stride), rest = axes[axis], axes[:axis] + axes[axis + 1 :]
-    if count > _MOST_SLICES or (len(rest) > 1 and _padded_window(rest) is None):
-        return stretch.at[_positions(axes)].get(mode="promise_in_bounds")
-    shape = [size for size, _ in rest]
-    return jnp.stack(
-        [_take(stretch, rest, index * stride).reshape(shape) for index in range(count)], axis
-    )
+    for axis in sorted(range(len(axes)), key=lambda each: axes[each][0]):
+        (count, stride), rest = axes[axis], axes[:axis] + axes[axis + 1 :]
+        if count <= _MOST_SLICES and (len(rest) <= 1 or _padded_window(rest) is not None):
+            shape = [size for size, _ in rest]
+            slices = [_take(stretch, rest, index * stride).reshape(shape) for index in range(count)]
+            return jnp.stack(slices, axis)
+    return stretch.at[_positions(axes)].get(mode="promise_in_bounds")
 
 
 def _put(base: Array, axes: Axes, offset: Offset, value: Array) -> Array:

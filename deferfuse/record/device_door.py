@@ -160,6 +160,11 @@ def record(operator: Operator, values: Values) -> tuple[Any, Any]:
             each.is_cpu and each.dim() for each in tensors_in(values)
         ):
             return None, fallback.run(operator, values, "it takes CPU tensors")
+        lists = [value for value in values if operator.foreach and isinstance(value, list)]
+        if any(each.is_cpu for each in tensors_in(lists)):
+            return None, operator.call_kernel(
+                torch._C.DispatchKey.CompositeExplicitAutograd, values
+            )
         _check_devices(operator, values)
         try:
             _, made = Recorder.plan(operator, values, _Device(), storages.resize_strided)

@@ -3,6 +3,7 @@
 A recorded op returns plain CPU tensors whose memory is filled when something reads it.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from deferfuse.runtime.repeats import Pacer
 
 # Pending ops keep copies of the tensors that they read. This many bytes of them end a region.
 MOST_HELD_BYTES = 2**30
+_CPU = torch.device("cpu")
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -50,27 +52,30 @@ class HostDoor:
         return self._cell(tensor).type
 
     def _cell(self, tensor: torch.Tensor) -> Cell:
-        cell = self.tape.find(tensor)
-        return cell or self.tape.watch(
-            tensor, host_memory.type_for(tensor, tensor.untyped_storage().nbytes())
-        )
+        cell, size = self.tape.find(tensor), tensor.untyped_storage().nbytes()
+        if cell is not None and cell.type.nbytes != size:
+            # The storage was resized by something that is no op of this tensor's.
+            self.synchronize([tensor], "read")
+            self.tape.release(cell)
+            cell.type = host_memory.type_for(tensor, size)
+        return cell or self.tape.watch(tensor, host_memory.type_for(tensor, size))
+
+    def _is_deferred(self, operator: Operator, values: Values) -> bool:
+        # Draws come from the CPU's own generator, so a block changes no random number.
+        if operator.random or operator.resizes or operator.op.namespace == "profiler":
+            return False
+        named, tensors = operator.named(values), list(tensors_in(values))
+        if named.get("device") not in (None, _CPU) or not all(map(is_plain, tensors)):
+            return False
+        # Bookkeeping on known numbers, like an optimizer's step counter, is not worth a cut later.
+        if isinstance(named.get("size"), list) and math.prod(named["size"]) > 1:
+            return bool(tensors) or operator.lowering is not None
+        if not tensors:
+            return operator.lowering is not None and operator.name not in ("scalar_tensor", "full")
+        return any(each.numel() > 1 or self._is_stale(each) for each in tensors)
 
     def record(self, operator: Operator, values: Values) -> Any:
-        tensors = list(tensors_in(values))
-        target = operator.named(values).get("device") if "device" in operator.names else None
-        elsewhere = (
-            target is not None and target.type != "cpu"
-            if target or tensors
-            else operator.lowering is None
-        )
-        # Draws come from the CPU's own generator, so a block changes no random number.
-        at_once = operator.random or operator.resizes or operator.op.namespace == "profiler"
-        if (
-            elsewhere
-            or at_once
-            or not all(map(is_plain, tensors))
-            or self._is_tiny(operator, values, tensors)
-        ):
+        if not self._is_deferred(operator, values):
             return self._run_now(operator, values, "read")
         self._written = {
             id(each) for index in operator.mutated(values) for each in tensors_in(values[index])
@@ -89,21 +94,9 @@ class HostDoor:
             fallback.count(operator, reason)
         return result
 
-    def _is_tiny(self, operator: Operator, values: Values, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether the op is bookkeeping on known numbers, like an optimizer's step counter."""
-        if any(each.numel() > 1 or self._is_stale(each) for each in tensors):
-            return False
-        sizes = operator.named(values).get("size")
-        return (
-            all(size <= 1 for size in sizes)
-            if isinstance(sizes, list)
-            else bool(tensors) or operator.name == "scalar_tensor"
-        )
-
     def _run_now(self, operator: Operator, values: Values, reason: str) -> Any:
-        shape_only = operator.name.endswith("_like") or (
-            operator.name == "set_" and not isinstance(values[-1], list)
-        )
+        is_factory = operator.name.endswith("_like") or operator.name.startswith("new_")
+        shape_only = operator.name == "set_" or (is_factory and not operator.written)
         tensors = [] if shape_only else [*filter(is_plain, tensors_in(values))]
         self.synchronize(tensors, reason)
         result = operator.call(values)

@@ -50,7 +50,7 @@ def borrow(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
 
 
 def view_like(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=like.dtype, device="cpu").set_(
+    tensor = torch.empty(0, dtype=like.dtype, device=storage.device).set_(
         storage, offset, like.shape, like.stride()
     )
     torch._C._set_conj(tensor, like.is_conj())

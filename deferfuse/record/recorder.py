@@ -14,6 +14,7 @@ from deferfuse.record.operators import Operator, Values, operator_of
 from deferfuse.record.planner import CallPlan, ResizeFirst, make_plan
 from deferfuse.record.signature import Call, Door
 from deferfuse.record.steps import Unplannable
+from deferfuse.record.twins import twin_of
 from deferfuse.runtime.plans import known_plans
 
 # Several times the longest region, so that a plan outlives the ops that use it.
@@ -63,6 +64,11 @@ class Recorder(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         operator = operator_of(func)
+        if operator.composite:
+            # Inference mode skips autograd, which is what usually takes these apart.
+            with self:
+                key = torch._C.DispatchKey.CompositeImplicitAutograd
+                return operator.call_kernel(key, operator.bind(args, kwargs or {}))
         if operator.metadata_only:
             return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
@@ -83,10 +89,12 @@ class Recorder(TorchDispatchMode):
             cls._forget()
         try:
             with unobserved():
-                made = make_plan(call)
+                twin = twin_of(call)
+                made = make_plan(twin)
         except ResizeFirst as request:
+            originals = dict(zip(map(id, twin.tensors), call.tensors, strict=True))
             for tensor, geometry in request.resizes:
-                resize(tensor, geometry.shape, geometry.strides)
+                resize(originals[id(tensor)], geometry.shape, geometry.strides)
             return cls.plan(operator, values, door, resize)
         except Unplannable as refusal:
             cls._plans[call.signature] = str(refusal)

@@ -41,7 +41,13 @@ def _after_optimizer_step(*arguments: Any) -> None:
             launcher.materialize(tape, "optimizer step", wait=False)
 
 
+def _flush() -> None:
+    if modes.device.is_started():
+        launcher.pool.flush()
+
+
 def _before_exit() -> None:
+    _flush()
     # XLA's threads must not be running a program while the interpreter frees its buffers.
     if modes.device.is_started() and launcher.lock.acquire(timeout=5):
         with contextlib.suppress(Exception):
@@ -52,10 +58,14 @@ def _before_exit() -> None:
 
 def start() -> None:
     modes.global_mode()
+    launcher.pool.configure()
     client.device()
     ops.load()
     register_optimizer_step_post_hook(_after_optimizer_step)  # type: ignore[no-untyped-call]
     atexit.register(_before_exit)
+    # Clients of object stores need executors, which close before `atexit` handlers run.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(_flush)  # type: ignore[attr-defined]
 
 
 def pending_programs(tensors: Sequence[torch.Tensor]) -> list[Program]:

@@ -16,6 +16,7 @@ DEVICE = torch.device(device.NAME, 0)
 
 # Pending ops keep the batches that they read alive. This many uploaded bytes end a region.
 MOST_HELD_BYTES = 2**30
+_MOST_NUMPY_AXES = 64
 _held = {"since": 0, "bytes": 0}
 
 
@@ -87,6 +88,8 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
             if FROM_TORCH.get(target.dtype, BYTE) == base.dtype
             else host_memory.type_for(target, base.nbytes)
         )
+        if kind.ndim > _MOST_NUMPY_AXES:
+            kind = ArrayType((kind.size,), kind.dtype)
         store(target, host_memory.array_at(source, source.data_ptr(), kind))
 
 

@@ -9,7 +9,6 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future
 from itertools import count
 
 import numpy as np
@@ -18,10 +17,12 @@ from deferfuse.counters import counters
 from deferfuse.errors import CompileError, RecompileError
 from deferfuse.graph.region import Region
 from deferfuse.runtime import building
+from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.building import Compiled
 from deferfuse.runtime.faults import Fault, Ledger
-from deferfuse.runtime.pool import Pool
-from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe, RecipeBook
+from deferfuse.runtime.journal import journal
+from deferfuse.runtime.pool import Job, Pool
+from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe
 from deferfuse.runtime.salvage import run_op_by_op
 from deferfuse.runtime.tape import Tape
 from deferfuse.xla import buffers
@@ -30,6 +31,8 @@ from deferfuse.xla.buffers import Buffer, DeviceError
 # The host may run this far ahead: of the compiler, and of the device in launches of many ops.
 _MOST_QUEUED = 8
 _MOST_IN_FLIGHT = 2
+# These cuts come with each op, and finding the user's line would cost as much as the launch.
+EVERY_OP = ("strict", "debug")
 
 
 class Launcher:
@@ -41,7 +44,7 @@ class Launcher:
         self.ledger = Ledger()
         self.book = RecipeBook()
         self.pool = Pool()
-        self._waiting: dict[int, tuple[Recipe, Future[Compiled]]] = {}  # by the region's first id
+        self._waiting: dict[int, Job] = {}  # by the region's first id
         self._in_flight: deque[Buffer] = deque()
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
@@ -51,7 +54,9 @@ class Launcher:
         with self.lock:
             if tape.cut(Region, self.queue, next(self.ids)):
                 counters.materializations[reason] += 1
-            self.advance(wait)
+                if reason not in EVERY_OP:
+                    journal.note_cut(reason)
+            self.advance(wait or self.pool.forbidden > 0)
 
     def advance(self, wait: bool = True) -> None:
         """Launch the queue, in order. The caller holds the lock."""
@@ -76,9 +81,10 @@ class Launcher:
     def catch_up(self) -> None:
         """Wait for the compiles under way, and launch what they allow. Errors wait for a read."""
         with self.lock:
-            for region in list(self.queue):
-                self._request(region)[1].exception()
-            self.advance(wait=False)
+            for job in list(self._waiting.values()):
+                job.wait()
+            if self._waiting:
+                self.advance(wait=False)
 
     def run(self, region: Region, wait: bool = True) -> bool:
         """Launch one region, unless that means waiting for the compiler."""
@@ -89,27 +95,23 @@ class Launcher:
                 counters.tier1_hits += 1
                 self._launch(region, recipe, compiled)
                 return True
-        recipe, job = self._request(region)
-        if not wait and not (job.done() and job.exception() is None):
+        job = self._request(region)
+        if not wait and not job.succeeded():
             return False
-        try:
-            compiled = self.pool.finish(recipe.key, job) if recipe.program.nodes else None
-        finally:
-            if job.done():
-                self._waiting.pop(region.first, None)
-        self._launch(region, recipe, compiled)
+        job.wait()
+        self._waiting.pop(region.first, None)
+        self._launch(region, job.recipe, self.pool.finish(job))
         return True
 
-    def _request(self, region: Region) -> tuple[Recipe, Future[Compiled]]:
-        if region.first not in self._waiting:
-            recipe = self.book.find(region)
-            job = self.pool.request(recipe.key, recipe.program)
-            if not job.done():
-                job.add_done_callback(self._on_compiled)
-            self._waiting[region.first] = recipe, job
-        return self._waiting[region.first]
+    def _request(self, region: Region) -> Job:
+        job = self._waiting.get(region.first)
+        if job is None:
+            job = self._waiting[region.first] = self.pool.request(self.book.find(region))
+            if not job.future.done():
+                job.future.add_done_callback(self._on_compiled)
+        return job
 
-    def _on_compiled(self, job: Future[Compiled]) -> None:
+    def _on_compiled(self, future: object) -> None:
         """Start the device without waiting for the host's next cut."""
         if self.pool.owns_this_thread() and self.lock.acquire(blocking=False):
             try:

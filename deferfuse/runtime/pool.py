@@ -1,50 +1,166 @@
 """The compile pool: finds or builds the executable for a key, off the recording thread."""
 
+import contextlib
 import os
+import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 
+from deferfuse import config
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.cache.tiers import Tier, configured_tiers
 from deferfuse.counters import counters
-from deferfuse.graph.program import Program
+from deferfuse.errors import RecompileError
 from deferfuse.runtime import building
 from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.journal import Build, journal
+from deferfuse.runtime.recipes import Recipe
+from deferfuse.xla.buffers import DeviceError
+
+_THREAD_NAME = "deferfuse-compile"
+QUIET_SECONDS = 2.0
+# PjRt does not say what a loaded executable weighs. These are typical of the CPU.
+_BYTES_PER_EXECUTABLE, _BYTES_PER_NODE = 384 * 2**10, 16 * 2**10
+
+
+@dataclass
+class Job:
+    """A recipe's executable, which is None if the recipe has nothing to run."""
+
+    recipe: Recipe
+    future: Future[Compiled | None] = field(default_factory=Future)
+    build: Build | None = None
+    start: float = field(default_factory=time.monotonic)
+
+    def succeeded(self) -> bool:
+        return self.future.done() and self.future.exception() is None
+
+    def wait(self) -> None:
+        """On a terminal, a long compile shows how long it has taken."""
+        shown = False
+        try:
+            while not wait([self.future], 0.25).done:
+                seconds = time.monotonic() - self.start
+                if seconds > QUIET_SECONDS and self.build and sys.stderr and sys.stderr.isatty():
+                    count, shown = len(self.recipe.program.nodes), True
+                    text = (
+                        f"deferfuse: compiling {count} ops for {self.build.line}, {seconds:.0f} s"
+                    )
+                    print("\r" + text, end="", file=sys.stderr, flush=True)
+        finally:
+            if shown:
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 class Pool:
-    """Every method is called under the runtime's lock."""
+    """`request` and `finish` are called under the runtime's lock."""
 
     def __init__(self) -> None:
-        self.tier1: RecentlyUsed[CacheKey, Compiled] = RecentlyUsed(2048)
-        self._jobs: dict[CacheKey, Future[Compiled]] = {}
-        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "deferfuse-compile")
+        self.tier1: RecentlyUsed[CacheKey, Compiled] = RecentlyUsed(0)
+        self.tiers: list[Tier] = []
+        self.forbidden = 0  # the depth of `no_recompile` scopes
+        self._builds: dict[CacheKey, Job] = {}
+        self._threads = ThreadPoolExecutor(min(max(os.cpu_count() or 1, 2), 8), _THREAD_NAME)
 
-    def request(self, key: CacheKey, program: Program) -> Future[Compiled]:
-        job = self._jobs.get(key)
-        compiled = self.tier1.get(key)
-        counters.tier1_hits += job is not None or compiled is not None
-        if compiled is not None or not program.nodes:
-            job = Future()
-            job.set_result(compiled)
-        elif job is None:
-            job = self._jobs[key] = self._threads.submit(self._obtain, program)
-        return job
+    def configure(self) -> None:
+        self.tier1.limit = config.tier1_size()
+        self.tiers = configured_tiers()
 
     def owns_this_thread(self) -> bool:
-        return threading.current_thread().name.startswith("deferfuse-compile")
+        return threading.current_thread().name.startswith(_THREAD_NAME)
 
-    def finish(self, key: CacheKey, job: Future[Compiled]) -> Compiled:
-        """Wait for a job, and keep what it made."""
-        job.exception()
-        self._jobs.pop(key, None)
-        self.tier1.put(key, job.result())
-        return job.result()
+    def request(self, recipe: Recipe) -> Job:
+        job, compiled, running = (
+            Job(recipe),
+            self.tier1.get(recipe.key),
+            self._builds.get(recipe.key),
+        )
+        counters.tier1_hits += compiled is not None or running is not None
+        if compiled is not None or not recipe.program.nodes:
+            job.future.set_result(compiled)
+        elif running is not None:
+            job.future, job.build = running.future, running.build
+        else:
+            job.build = journal.note_build(recipe.key, recipe.graph, recipe.program)
+            try:
+                job.future = self._threads.submit(self._obtain, job.build, self.forbidden > 0)
+            except RuntimeError:
+                # The executor closes when the main thread ends, before other threads and exit handlers.
+                job.future.set_result(self._obtain(job.build, self.forbidden > 0))
+            self._builds[recipe.key] = job
+        return job
 
-    def _obtain(self, program: Program) -> Compiled:
+    def finish(self, job: Job) -> Compiled | None:
+        """Keep what a job that is done has made, or raise its error."""
+        key = job.recipe.key
+        is_first = key in self._builds and self._builds[key].future is job.future
+        if is_first:
+            del self._builds[key]
+        compiled = job.future.result()
+        if is_first and compiled is not None and job.build is not None:
+            self.tier1.put(
+                key,
+                compiled,
+                _BYTES_PER_EXECUTABLE + _BYTES_PER_NODE * len(job.recipe.program.nodes),
+            )
+            journal.warn_if_habitual(job.build)
+        return compiled
+
+    def flush(self) -> None:
+        """Before exit: let the compiles under way reach the shared tiers."""
+        if self.tiers:
+            wait([job.future for job in list(self._builds.values())])
+        for tier in self.tiers:
+            tier.flush()
+
+    def _obtain(self, build: Build, forbidden: bool) -> Compiled:
         start = time.perf_counter()
-        compiled = building.build(program)
+        try:
+            with contextlib.ExitStack() as held:
+                for tier in self.tiers:
+                    held.enter_context(tier.building(build.key))
+                return self._look_up(build) or self._compile(build, forbidden)
+        except BaseException:
+            build.outcome = "failed"
+            raise
+        finally:
+            build.seconds = time.perf_counter() - start
+
+    def _look_up(self, build: Build) -> Compiled | None:
+        for tier in self.tiers:
+            payload = tier.get(build.key)
+            try:
+                compiled = None if payload is None else building.deserialize(payload, build.program)
+            except Exception:
+                continue  # PjRt refuses it, so it is a miss, and is replaced
+            if payload is not None and compiled is not None:
+                build.outcome = f"found in tier {tier.number}"
+                counters.tier2_hits += tier.number == 2
+                counters.tier3_hits += tier.number == 3
+                for other in self.tiers:
+                    if other is not tier:
+                        other.put(build.key, payload, replace=other.number < tier.number)
+                return compiled
+        return None
+
+    def _compile(self, build: Build, forbidden: bool) -> Compiled:
+        if forbidden:
+            raise RecompileError(
+                f"{build.line} needed a compile inside deferfuse.no_recompile(): {build.cause.text}. "
+                + (build.cause.cure or "Run the same work once before entering the scope.")
+            )
+        start = time.perf_counter()
+        compiled = building.build(build.program)
+        build.outcome = "compiled"
         counters.compiles += 1
         counters.compile_seconds += time.perf_counter() - start
+        if self.tiers:
+            # An executable that cannot be serialized still serves this process.
+            with contextlib.suppress(DeviceError):
+                payload = building.serialize(compiled)
+                for tier in self.tiers:
+                    tier.put(build.key, payload)
         return compiled

@@ -1,35 +1,27 @@
 """Recipes: how to launch a region that has been seen before, with no work per node."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
 from deferfuse.cache.key import CacheKey, key_of
-from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
-from deferfuse.graph.program import ROAMING, SLIDING, Program
-from deferfuse.graph.region import FIRST_INPUT, Graph, Region, decode, program_length, unpack
+from deferfuse.graph.program import SLIDING, Program
+from deferfuse.graph.region import FIRST_INPUT, Graph, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
-from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.tracing import has_flags
 from deferfuse.runtime.building import options_key
-from deferfuse.runtime.plans import known_plans
 from deferfuse.xla.buffers import Buffer, upload
 
 # Ids of one region: its live values, then results that no storage wants. The last is its flags.
 ID_BLOCK = 2**24
 FLAGS = ID_BLOCK - 1
 
-_MOST_NODES = 500_000
 _MOST_UPLOADS = 32
-# Beyond this many live sets for one op sequence, liveness is flickering, as reference cycles make it.
-_MOST_VARIANTS = 6
 
 
-def _window(plan: Plan, view: View) -> Window | None:
+def window_of(plan: Plan, view: View) -> Window | None:
     return sliding_window(plan.storages[view.storage].nbytes // view.dtype.itemsize, axes_of(view))
 
 
@@ -72,7 +64,7 @@ class Recipe:
                 offset = self.program.offsets[position]
                 if offset >= 0:
                     fixed.append((position, offset))
-                elif offset == SLIDING and (window := _window(node.plan, view)) is not None:
+                elif offset == SLIDING and (window := window_of(node.plan, view)) is not None:
                     levels = zip(window.units, window.shape, window.spans, strict=True)
                     sliding += [(position, unit, size, size - span) for unit, size, span in levels]
         self._fixed = np.array(fixed, np.int64).reshape(-1, 2).T
@@ -112,56 +104,3 @@ def _pack(
         vector = taken.view(np.float64).astype(dtype)
     vector[integers] = taken[integers]
     return vector
-
-
-@dataclass
-class _Family:
-    """What has been seen of one op sequence, whatever was live."""
-
-    offsets: list[int]
-    live: set[int]
-    consumed: set[int]
-    variants: int = 0
-
-
-def _moved(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:
-    """Make an input of each offset that differs from what it was."""
-    result = list(known)
-    for node in graph.nodes:
-        for position, view in zip(node.offset_slots, node.plan.offset_views, strict=True):
-            if known[position] not in (offsets[position], ROAMING):
-                window = _window(node.plan, view)
-                result[position] = (
-                    SLIDING if window is not None and window.fits(offsets[position]) else ROAMING
-                )
-    return result
-
-
-class RecipeBook:
-    def __init__(self) -> None:
-        self.recipes: RecentlyUsed[bytes, Recipe] = RecentlyUsed(_MOST_NODES)
-        self._families: RecentlyUsed[bytes, _Family] = RecentlyUsed(_MOST_NODES)
-
-    def find(self, region: Region) -> Recipe:
-        recipe = self.recipes.get(region.fingerprint)
-        if recipe is not None and (
-            recipe.offsets == region.offsets or recipe.accepts(region.offsets)
-        ):
-            return recipe
-        graph = decode(region.fingerprint, known_plans) if recipe is None else recipe.graph
-        cost = len(graph.nodes) + 16
-        sequence = region.fingerprint[: program_length(graph.nodes)]
-        offsets = unpack(region.offsets)
-        family = self._families.get(sequence) or _Family(offsets, set(), set(graph.consumed))
-        self._families.put(sequence, family, cost)
-        family.offsets = _moved(graph, family.offsets, offsets)
-        family.variants += recipe is None
-        family.live.update(graph.live)
-        family.consumed &= graph.consumed
-        live: Collection[int] = graph.live
-        consumed = graph.consumed
-        if family.variants > _MOST_VARIANTS and len(graph.nodes) > 1:
-            live, consumed = family.live, family.consumed
-        recipe = Recipe(region, graph, analyze(graph.nodes, live, consumed, family.offsets))
-        self.recipes.put(region.fingerprint, recipe, cost)
-        return recipe

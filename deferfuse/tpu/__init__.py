@@ -67,6 +67,11 @@ class _Module(ModuleType):
         _modes.set_global_mode(mode)
 
     @property
+    def _initialized(self) -> bool:
+        """Activation checkpointing saves the random state only of a device that says this."""
+        return is_initialized()
+
+    @property
     def default_generators(self) -> tuple[object, ...]:
         return (_device.shim.default_generator(),) if is_available() else ()
 

@@ -83,6 +83,7 @@ def device() -> Any:
     return _opened()[1]
 
 
+@cache
 def total_memory() -> int:
     statistics = device().memory_stats()
     if statistics:

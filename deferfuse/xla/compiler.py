@@ -19,9 +19,17 @@ Options = Mapping[str, bool | int | str]
 _consume = _jax.ExecuteResults.consume_with_handlers
 
 
+_CPU_OPTIONS: Options = {
+    # Without this pass an optimization barrier also stops fusion, which ops/views.py relies on.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
 def default_options() -> Options:
-    # XLA would otherwise drop a cast to bfloat16 and back, and fused results would round differently.
-    return {"xla_allow_excess_precision": False, "xla_cpu_use_fusion_emitters": False}
+    # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
+    options = {"xla_allow_excess_precision": False}
+    return {**options, **_CPU_OPTIONS} if client.platform() == "cpu" else options
 
 
 def lower(
@@ -66,12 +74,21 @@ def _compile_options(options: Options) -> Any:
     )
 
 
+def _check_fit(loaded: Any) -> None:
+    """A launch that fails for want of memory has already taken its donated inputs."""
+    memory = loaded.get_compiled_memory_stats()
+    needed = memory.output_size_in_bytes + memory.temp_size_in_bytes
+    if needed > (total := client.total_memory()):
+        raise MemoryError(f"A launch needs {needed / 2**30:.1f} GiB, of {total / 2**30:.1f} GiB.")
+
+
 class Executable:
     """A loaded program."""
 
     def __init__(self, loaded: Any, results: Sequence[ArrayType]) -> None:
         self.loaded = loaded
         self._execute = loaded.execute_sharded
+        _check_fit(loaded)
         self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
 
     @classmethod
@@ -88,6 +105,11 @@ class Executable:
     def deserialize(
         cls, data: bytes, options: Options, results: Sequence[ArrayType]
     ) -> "Executable":
+        if b"lapack_" in data or b"hybrid_" in data:
+            # JAX binds these kernels when it lowers a call to one, and here nothing is lowered.
+            from jaxlib.cpu import _lapack
+
+            _lapack.initialize()
         device = client.device()
         devices = xla_client.DeviceList((device,))
         return cls(

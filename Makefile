@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench sweep
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/train_gpt.py
+
+test: $(VENV)/.test
+	$(BIN)/python -c "import torch"
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(BIN)/python -m bench
+
+sweep: $(VENV)/.test
+	$(BIN)/python -m tests.opinfo
+	$(BIN)/python -m tests.models
+	$(BIN)/python -m tests.models --pretrained
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) --editable ".[$*]"
+	touch $@

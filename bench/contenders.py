@@ -1,0 +1,122 @@
+"""The ways to run a workload. Each is set up in a process of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.workloads import WORKLOADS, Setting
+
+
+def _read_tensor(result: torch.Tensor) -> np.ndarray:
+    return result.cpu().float().numpy()
+
+
+@dataclass
+class Runner:
+    make_step: Callable[[], Callable[[], Any]]
+    wait: Callable[[Any], object] = lambda result: None
+    read: Callable[[Any], np.ndarray] = _read_tensor
+    # Launches so far, and seconds spent compiling.
+    counts: Callable[[], tuple[int, float]] | None = None
+    peak_device_bytes: Callable[[], int] | None = None
+
+
+def _counts() -> tuple[int, float]:
+    import deferfuse
+
+    stats = deferfuse.stats()
+    return stats.launches, stats.compile_seconds
+
+
+def _peak_of_pjrt(platform: str) -> Callable[[], int] | None:
+    import jax
+
+    device = jax.local_devices(backend=platform)[0]
+    return None if platform == "cpu" else lambda: device.memory_stats()["peak_bytes_in_use"]
+
+
+def _on_device(mode: str, workload: str, platform: str) -> Runner:
+    torch.tpu.eager_mode = torch.tpu.EagerMode[mode]
+    torch.tpu.synchronize()
+    make_step = partial(WORKLOADS[workload].make, Setting("tpu"))
+    return Runner(
+        make_step,
+        lambda _: torch.tpu.synchronize(),
+        counts=_counts,
+        peak_device_bytes=_peak_of_pjrt(platform),
+    )
+
+
+def _in_block(workload: str, platform: str) -> Runner:
+    import deferfuse
+
+    with deferfuse.defer_and_fuse():
+        pass
+    return Runner(
+        lambda: deferfuse.defer_and_fuse()(WORKLOADS[workload].make(Setting("cpu"))), counts=_counts
+    )
+
+
+def _native(workload: str, platform: str, **setting: Any) -> Runner:
+    make_step = partial(WORKLOADS[workload].make, Setting(platform, **setting))
+    if platform == "cpu":
+        return Runner(make_step)
+    return Runner(
+        make_step,
+        lambda _: torch.cuda.synchronize(),
+        peak_device_bytes=torch.cuda.max_memory_allocated,
+    )
+
+
+def _torch_xla(workload: str, platform: str) -> Runner:
+    import torch_xla
+
+    torch_xla.device()
+    make_step = partial(WORKLOADS[workload].make, Setting("xla", mark_step=torch_xla.sync))
+    return Runner(make_step, lambda _: torch_xla.sync(wait=True))
+
+
+def _by_hand(bare: bool, workload: str, platform: str) -> Runner:
+    import jax
+
+    from bench import ceilings
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    make_step = ceilings.bare_launches if bare else ceilings.CEILINGS[workload]
+    read = partial(np.asarray, dtype=np.float32)
+    return Runner(make_step, jax.block_until_ready, read, peak_device_bytes=_peak_of_pjrt(platform))
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    set_up: Callable[[str, str], Runner]
+    # Only these have the tpu device in their process.
+    is_deferfuse: bool = False
+    # A second process starts sooner, from the first one's cache.
+    has_cache: bool = False
+    only: tuple[str, ...] = tuple(WORKLOADS)
+
+
+_REDUCE_OVERHEAD = {"wrap": partial(torch.compile, mode="reduce-overhead"), "fused_optimizer": True}
+_TRAINING = tuple(name for name, workload in WORKLOADS.items() if workload.trains)
+
+CONTENDERS = {
+    "native": Contender("Native eager", _native),
+    "strict": Contender("Strict", partial(_on_device, "DEFER_NEVER"), is_deferfuse=True),
+    "fused": Contender(
+        "DeferAndFuse", partial(_on_device, "DEFER_AND_FUSE"), is_deferfuse=True, has_cache=True
+    ),
+    "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=("chain", "mlp")),
+    "bare": Contender("Bare launches", partial(_by_hand, True), only=("tiny",)),
+    "ceiling": Contender("jax.jit by hand", partial(_by_hand, False)),
+    "compile": Contender("torch.compile", partial(_native, wrap=torch.compile), has_cache=True),
+    "graphs": Contender(
+        "torch.compile, reduce-overhead", partial(_native, **_REDUCE_OVERHEAD), has_cache=True
+    ),
+    "xla": Contender("PyTorch/XLA", _torch_xla, only=_TRAINING),
+}

@@ -1,0 +1,141 @@
+"""Measures one workload: the contenders start one after another, then take turns."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.contenders import CONTENDERS
+from bench.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Conditions:
+    platform: str
+    rounds: int
+    seconds: float
+    warm_start: bool
+    xla_python: str | None
+
+
+@dataclass
+class Result:
+    """Times are in seconds. `low` and `high` are the first and the third quartile."""
+
+    median: float
+    low: float
+    high: float
+    host: float  # until the program returns. The rest of a step is a wait for the device
+    cold_start: float
+    warm_start: float | None
+    compile_seconds: float | None
+    launches: float | None
+    peak_bytes: int
+
+
+class Process:
+    def __init__(self, workload: str, contender: str, conditions: Conditions, caches: Path) -> None:
+        self.name = f"{contender} on {workload}"
+        variables = {
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(CONTENDERS[contender].is_deferfuse)),
+            "DEFERFUSE_PLATFORM": conditions.platform,
+            "JAX_PLATFORMS": conditions.platform,
+            "PJRT_DEVICE": conditions.platform.upper(),
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled",
+            "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": str(caches / contender),
+            "TORCHINDUCTOR_CACHE_DIR": str(caches / contender),
+        }
+        python = contender == "xla" and conditions.xla_python
+        self._log = caches / f"{contender}.log"
+        with open(self._log, "w") as log:
+            self._process = subprocess.Popen(
+                [
+                    python or sys.executable,
+                    "-m",
+                    "bench.worker",
+                    workload,
+                    contender,
+                    conditions.platform,
+                ],
+                cwd=Path(__file__).parent.parent,
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+
+    def ask(self, *command: Any) -> dict[str, Any]:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(command), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
+        return json.loads(answer)
+
+    def close(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.communicate(timeout=30)
+        self._process.kill()
+
+
+def _check(samples: dict[str, list[float]], tolerance: float) -> None:
+    (reference, expected), *others = samples.items()
+    for name, sample in others:
+        error = np.linalg.norm(np.subtract(sample, expected)) / np.linalg.norm(expected)
+        if not error <= tolerance:
+            raise RuntimeError(
+                f"{name} differs from {reference} by {error:.1e}, over {tolerance:.0e}"
+            )
+
+
+def measure(workload: str, contenders: list[str], conditions: Conditions) -> dict[str, Result]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def start(name: str) -> Process:
+            return stack.enter_context(
+                contextlib.closing(Process(workload, name, conditions, Path(folder)))
+            )
+
+        processes, cold, samples = {}, {}, {}
+        for name in contenders:
+            processes[name] = start(name)
+            cold[name] = processes[name].ask("first")["seconds"]
+            samples[name] = processes[name].ask("warm_up")["sample"]
+        _check(samples, WORKLOADS[workload].tolerance)
+
+        rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+        for _ in range(conditions.rounds):
+            for name, process in processes.items():
+                # Thread pools spin for a while after their last task.
+                time.sleep(0.05)
+                rounds[name].append(process.ask("round", conditions.seconds))
+
+        results = {}
+        for name, process in processes.items():
+            host, total = zip(
+                *(step for each in rounds[name] for step in each["steps"]), strict=True
+            )
+            low, median, high = np.percentile(total, [25, 50, 75]).tolist()
+            peak, last = process.ask("memory")["bytes"], rounds[name][-1]
+            warm = (
+                start(name).ask("first")["seconds"]
+                if conditions.warm_start and CONTENDERS[name].has_cache
+                else None
+            )
+            counts = last.get("compile_seconds"), last.get("launches")
+            results[name] = Result(
+                median, low, high, statistics.median(host), cold[name], warm, *counts, peak
+            )
+        return results

@@ -1,0 +1,3 @@
+from deferfuse.cli import main
+
+raise SystemExit(main())

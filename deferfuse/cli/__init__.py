@@ -1,0 +1,48 @@
+"""The `deferfuse` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from deferfuse.cli import caches, doctor, scripts
+from deferfuse.errors import ConfigurationError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="deferfuse", description="Look after a deferfuse installation."
+    )
+    commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser(
+        "doctor", help="check the platform, versions, shim and caches"
+    ).set_defaults(run=doctor.run)
+
+    cache = commands.add_parser("cache", help="list, prune or clear the shared cache tiers")
+    actions = cache.add_subparsers(required=True, metavar="action")
+    actions.add_parser("list", help="show the entries").set_defaults(run=caches.show)
+    prune = actions.add_parser("prune", help="delete the least recently used entries beyond a size")
+    prune.add_argument(
+        "--size", type=caches.size, help="such as 500MB; by default each tier's limit"
+    )
+    prune.set_defaults(run=caches.prune)
+    actions.add_parser("clear", help="delete deferfuse's entries, and no other file").set_defaults(
+        run=caches.clear
+    )
+
+    explain = commands.add_parser(
+        "explain", help="run a script, and say why it cut, compiled and fell back"
+    )
+    explain.add_argument("--html", metavar="PAGE", help="also draw each region in this file")
+    explain.add_argument("script")
+    explain.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    explain.set_defaults(run=scripts.explain)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (ConfigurationError, OSError) as error:
+        print(f"deferfuse: {error}", file=sys.stderr)
+        return 1

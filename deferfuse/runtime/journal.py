@@ -1,0 +1,84 @@
+"""A bounded record of each cut, compile and fallback, with its cause and the user's line."""
+
+import warnings
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from deferfuse.cache.key import CacheKey
+from deferfuse.errors import RecompileWarning, user_line
+from deferfuse.graph.differences import Difference, difference_from_nearest
+from deferfuse.graph.program import Program
+from deferfuse.graph.region import Graph
+
+_MOST_PLACES = 4096
+_MOST_BUILDS = 256
+# A model rightly runs one line at many shapes, and in Strict mode each of those is a compile.
+_RECOMPILES_TO_WARN = {False: 8, True: 24}
+
+
+@dataclass
+class Build:
+    """A key that tier 1 did not have."""
+
+    key: CacheKey
+    graph: Graph
+    program: Program
+    line: str
+    cause: Difference
+    outcome: str = "not finished"  # or: compiled, failed, found in tier 2...
+    seconds: float = 0.0
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.cuts: Counter[tuple[str, str]] = Counter()  # by reason and line
+        self.fallbacks: Counter[tuple[str, str, str]] = Counter()  # by op, line and reason
+        self.builds: deque[Build] = deque(maxlen=_MOST_BUILDS)
+        self._programs: deque[Program] = deque(maxlen=_MOST_BUILDS)
+        self._recompiles: Counter[tuple[str, str]] = Counter()
+        self._warned: set[str] = set()
+
+    def clear(self) -> None:
+        """Later compiles are still compared with earlier programs."""
+        self.cuts.clear()
+        self.fallbacks.clear()
+        self.builds.clear()
+
+    def note_cut(self, reason: str) -> None:
+        self.cuts[reason, user_line() if len(self.cuts) < _MOST_PLACES else "other lines"] += 1
+
+    def note_fallback(self, name: str, reason: str) -> None:
+        line = user_line() if len(self.fallbacks) < _MOST_PLACES else "other lines"
+        self.fallbacks[name, line, reason] += 1
+
+    def note_build(self, key: CacheKey, graph: Graph, program: Program) -> Build:
+        cause = difference_from_nearest(
+            program, (each for each in reversed(self._programs) if each is not program)
+        )
+        build = Build(key, graph, program, user_line(), cause)
+        self._programs.append(program)
+        self.builds.append(build)
+        return build
+
+    def warn_if_habitual(self, build: Build) -> None:
+        cause, nodes = build.cause, build.program.nodes
+        if (
+            build.outcome != "compiled"
+            or cause.line is None
+            or cause.cure is None
+            or cause.line in self._warned
+        ):
+            return
+        alone = len(nodes) == 1
+        place = cause.line, nodes[0].plan.name if alone else ""
+        self._recompiles[place] += 1
+        if self._recompiles[place] >= _RECOMPILES_TO_WARN[alone]:
+            self._warned.add(cause.line)
+            message = (
+                f"{cause.line} has caused {self._recompiles[place]} recompiles. The last was because "
+                f"{cause.text}. {cause.cure} deferfuse.explain() lists them all."
+            )
+            warnings.warn(message, RecompileWarning, stacklevel=1)
+
+
+journal = Journal()

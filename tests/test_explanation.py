@@ -1,0 +1,98 @@
+import warnings
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import deferfuse
+from deferfuse.runtime.journal import journal
+from tests.support import on_device, this_line
+
+pytestmark = pytest.mark.usefixtures("fused")
+
+MODEL_LINE = this_line(4)
+
+
+def model(x, dim=0):
+    return x.atan().cumsum(dim).sum()
+
+
+@torch.library.custom_op("explanation::only_on_cpu", mutates_args=(), device_types="cpu")
+def only_on_cpu(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def test_a_recompile_is_blamed_on_the_dimension_and_the_line():
+    for length in (128, 131):
+        model(on_device(2, length)).item()
+    text = str(deferfuse.explain())
+    assert f"dimension 1 went from 128 to 131 at {MODEL_LINE}" in text
+    assert f"{this_line(-3)}: 2 x the host read a value" in text
+
+
+def test_other_differences_are_named():
+    x = on_device(5, 5)
+    model(x, 0).item()
+    model(x, 1).item()
+    assert "an argument went from 0 to 1" in journal.builds[-1].cause.text
+    model(x.cpu().double().to("tpu"), 1).item()
+    assert "a dtype went from float32 to float64" in journal.builds[-1].cause.text
+    model(x, 1).neg().item()
+    assert "3 ops became 4" in journal.builds[-1].cause.text
+
+
+def test_a_fallback_is_counted_warned_of_once_and_explained():
+    x = on_device(3)
+    with pytest.warns(deferfuse.FallbackWarning, match="only_on_cpu") as caught:
+        results, line = [only_on_cpu(x * 2) for _ in range(3)], this_line()
+    torch.testing.assert_close(results[2].cpu(), x.cpu() * 2 + 1)
+    assert len(caught) == 1
+    assert deferfuse.stats().fallbacks == {"explanation::only_on_cpu": 3}
+    assert f"{line}: 3 x explanation::only_on_cpu" in str(deferfuse.explain())
+
+
+def test_repeated_recompiles_warn_once_with_the_cure():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for length in range(200, 220):
+            on_device(length).asinh().sum().item()
+    (warning,) = [each for each in caught if each.category is deferfuse.RecompileWarning]
+    assert this_line(-2) in str(warning.message) and "Pad or bucket" in str(warning.message)
+
+
+def test_no_recompile_allows_hits_and_loses_nothing():
+    model(on_device(3, 41)).item()
+    with deferfuse.no_recompile():
+        model(on_device(3, 41)).item()
+        x = on_device(3, 43)
+        result = model(x)
+        with pytest.raises(deferfuse.RecompileError, match="dimension 1 went from 41 to 43"):
+            result.item()
+    torch.testing.assert_close(result.cpu(), model(x.cpu()), rtol=1e-5, atol=1e-4)
+    assert deferfuse.stats().compiles == 2
+
+
+class Elements(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.found, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_draws_each_role_loads_nothing_and_keeps_text_as_text(tmp_path):
+    name = "<script>alert(1)<.py"
+    source = "x.sinh(); x.add_(other.cosh().neg()); x.cpu()"
+    exec(compile(source, name, "exec"), {"x": on_device(47), "other": on_device(47)})
+    deferfuse.explain().save(tmp_path / "page.html")
+    page = Elements((tmp_path / "page.html").read_text())
+    roles = {attributes["class"] for tag, attributes in page.found if tag == "g"}
+    assert roles == {"input", "donated", "op", "live", "dead"}
+    assert name in page.text and "stablehlo.add" in page.text
+    assert not any(
+        tag == "script" or {"src", "href"} & set(attributes) for tag, attributes in page.found
+    )
