@@ -135,4 +135,4 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         operands = (*context.next_order, *context.saved_tensors, *gradients)
-        return None, None, None, None, *Recurrence.apply(*operands)  # type: ignore[no-untyped-call]
+        return None, None, None, None, *Recurrence.apply(*operands)

@@ -120,10 +120,10 @@ def _gru_cell_backward_results(gradient: Tensor, saved: Tensor, has_bias: bool) 
 
 
 # PyTorch has neither CPU nor meta kernels from which to learn the shapes of these two.
-_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("aten", "IMPL")
 for _op, _results in (
     (aten._thnn_fused_gru_cell.default, _gru_cell_results),
     (aten._thnn_fused_gru_cell_backward.default, _gru_cell_backward_results),
 ):
     if not schemas.has_kernel(_op, "Meta"):
-        _library.impl(_op, _results, "Meta")  # type: ignore[no-untyped-call]
+        _library.impl(_op, _results, "Meta")

@@ -54,7 +54,7 @@ class _Stack:
         bias = biases[1] if biases else of_hidden.new_zeros(len(of_hidden))
         reverse = bool(index % self.directions)
         operands = gates, of_hidden, bias, *(each[index] for each in self.state)
-        states = Recurrence.apply(live, self.kind, reverse, 0, *operands)  # type: ignore[no-untyped-call]
+        states = Recurrence.apply(live, self.kind, reverse, 0, *operands)
         return [states[0], *(each[0 if reverse else -1] for each in states)]
 
     def run(self, steps: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:
@@ -110,12 +110,12 @@ def _packed(kind: str, rows: Tensor, batch_sizes: Tensor, *shared: Any) -> Any:
     live = torch.arange(max(sizes), device="cpu") < batch_sizes[:, None]
     places = live.flatten().nonzero().flatten().to(rows.device)
     steps = rows.new_zeros(live.numel(), rows.size(1)).index_copy(0, places, rows)
-    outputs, *finals = stack.run(steps.unflatten(0, live.shape), live.to(rows.device))  # type: ignore[no-untyped-call]
+    outputs, *finals = stack.run(steps.unflatten(0, live.shape), live.to(rows.device))
     return outputs.flatten(0, 1).index_select(0, places), *finals
 
 
-_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("aten", "IMPL")
 for _kind in _GATES:
     for _key in ("PrivateUse1", "AutogradPrivateUse1"):
-        _library.impl(f"{_kind}.input", partial(_padded, _kind), _key)  # type: ignore[no-untyped-call]
-        _library.impl(f"{_kind}.data", partial(_packed, _kind), _key)  # type: ignore[no-untyped-call]
+        _library.impl(f"{_kind}.input", partial(_padded, _kind), _key)
+        _library.impl(f"{_kind}.data", partial(_packed, _kind), _key)

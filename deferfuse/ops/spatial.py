@@ -19,7 +19,7 @@ def named(name: str, function: Callable[..., Any], first: Any) -> Callable[..., 
     bound: Any = partial(function, first)
     bound.__name__ = bound.__qualname__ = name
     bound.__module__ = function.__module__
-    return bound  # type: ignore[no-any-return]
+    return bound
 
 
 def spatial_lowering(

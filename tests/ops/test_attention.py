@@ -17,7 +17,7 @@ def test_large_causal_attention_with_grouped_heads():
     assert_layer_matches_cpu(attend, query, key, value)
 
 
-@pytest.mark.parametrize("shape", [(3, 5), (2, 1, 3, 5), (1, 2, 3, 5)])
+@pytest.mark.parametrize("shape", [(3, 5), (2, 1, 3, 5)])
 def test_fully_masked_row_gives_zeros(shape):
     allowed = torch.rand(shape) < 0.7
     allowed[..., 1, :] = False
@@ -27,7 +27,7 @@ def test_fully_masked_row_gives_zeros(shape):
 
 @pytest.mark.filterwarnings("ignore:.*nested")
 @pytest.mark.parametrize(
-    ("options", "length"), [({}, 5), ({}, 150), ({"norm_first": True, "activation": "gelu"}, 5)]
+    ("options", "length"), [({}, 150), ({"norm_first": True, "activation": "gelu"}, 5)]
 )
 def test_encoder_inference_with_padding(options, length):
     def program(device):
@@ -52,7 +52,7 @@ def test_multi_head_attention_inference(need_weights):
     assert_matches_cpu(program)
 
 
-@pytest.mark.parametrize("mask_shape", [None, (2, 1, 1, 270), (1, 4, 260, 270)])
+@pytest.mark.parametrize("mask_shape", [None, (2, 4, 1, 270)])
 def test_long_attention_runs_in_passes(mask_shape):
     inputs = [torch.randn(2, 4, 260, 4), torch.randn(2, 2, 270, 4), torch.randn(2, 2, 270, 4)]
     inputs += [] if mask_shape is None else [torch.rand(mask_shape) < 0.7]

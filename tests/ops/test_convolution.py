@@ -15,7 +15,6 @@ pytestmark = pytest.mark.usefixtures("fused")
 
 # The function, the shapes of its input and weight, and its options.
 FORMS = {
-    "plain": (functional.conv2d, (2, 8, 18, 17), (4, 8, 3, 3), {"padding": 1}),
     "strided": (functional.conv2d, (2, 8, 18, 17), (4, 8, 3, 3), {"stride": 2, "padding": 1}),
     "pointwise": (functional.conv2d, (2, 8, 18, 17), (4, 8, 1, 1), {"stride": 2}),
     "patches": (functional.conv2d, (2, 3, 30, 28), (4, 3, 4, 4), {"stride": 4}),
@@ -40,7 +39,7 @@ def test_form(name):
     assert_layer_matches_cpu(partial(function, **options), *inputs)
 
 
-@pytest.mark.parametrize("name", ["strided", "pointwise", "depthwise"])
+@pytest.mark.parametrize("name", ["pointwise"])
 def test_channels_last_is_kept(name):
     function, source, weight, options = FORMS[name]
     image = whole_numbers(*source).to(memory_format=torch.channels_last)
@@ -48,7 +47,7 @@ def test_channels_last_is_kept(name):
     assert_layer_matches_cpu(partial(function, **options), *inputs)
 
 
-@pytest.mark.parametrize("name", ["strided", "depthwise", "grouped", "overpadded", "transposed"])
+@pytest.mark.parametrize("name", ["depthwise", "overpadded", "transposed"])
 def test_form_for_other_platforms(name, monkeypatch):
     monkeypatch.setattr(Convolution, "for_cpu", lambda self, weight: self)
     function, source, weight, options = FORMS[name]

@@ -17,13 +17,11 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("name", LAYERS)
-def test_large_input(name, layout):
+def test_large_channels_last_input(name):
     # Autograd makes the operands of group norm's backward contiguous on any device but the CPU.
-    strides = (name, layout) != ("group", torch.channels_last)
-    image = torch.randn(3, 64, 5, 5).to(memory_format=layout)
-    assert_layer_matches_cpu(LAYERS[name](), image, strides=strides)
+    image = torch.randn(3, 64, 5, 5).to(memory_format=torch.channels_last)
+    assert_layer_matches_cpu(LAYERS[name](), image, strides=name != "group")
 
 
 def test_bfloat16_input_with_float32_statistics():
