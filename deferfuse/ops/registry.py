@@ -89,12 +89,13 @@ def lowering(*targets: Any, **options: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         declared = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
-        for op in _overloads(targets):
+        overloads = list(_overloads(targets))
+        for op in overloads:
             # An argument that was quietly dropped would be a silent wrong answer.
             if missing := schemas.meaningful_keywords(op) - declared:
                 raise TypeError(f"{function.__name__} does not take {sorted(missing)} of {op}")
         entry = Lowering(function, needs=declared & _NEEDS, keywords=declared - _NEEDS, **options)
-        _add(LOWERINGS, targets, entry)
+        _add(LOWERINGS, overloads, entry)
         return function
 
     return register

@@ -14,6 +14,8 @@ PLUMBING = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "generator", "non_blocking"}
 )
 FOREACH = "_foreach_"
+# Kernels that serve any backend by calling other ops, below autograd.
+EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Foreach forms whose element is not the op of the same name.
 _ELEMENTS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 

@@ -31,7 +31,6 @@ _MOST_CONSTANT_BYTES = 2**16
 _READS_HOST_MEMORY = frozenset(
     {"_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "_nested_tensor_from_tensor_list"}
 )
-_EXPLICIT_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def _kernel(op: Op, key: str) -> Callable[..., Any]:
@@ -46,7 +45,8 @@ def _own_decomposition(op: Op) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
     if op.namespace != "aten" or name in _READS_HOST_MEMORY or schemas.has_kernel(op, "CPU"):
         return None
-    return next((_kernel(op, key) for key in _EXPLICIT_KEYS if schemas.has_kernel(op, key)), None)
+    keys = [key for key in schemas.EXPLICIT_KEYS if schemas.has_kernel(op, key)]
+    return _kernel(op, keys[0]) if keys else None
 
 
 @cache

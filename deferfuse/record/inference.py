@@ -7,11 +7,10 @@ calls that the CPU refuses, and its first use imports Dynamo. In any doubt the C
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise, zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,11 +19,13 @@ from deferfuse.record import convolutions
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.trials import Geometry, Outcome, Trial, byte_span
 
+_Result = TypeVar("_Result")
+
 SMALL = 4096
 # An op that does little for each element counts as small up to this many times as far.
 _CHEAP_FACTOR = 2048
 _CHEAP = ("pool", "upsample", "_pad", "group_norm", "grid_sampler", "2col", "2im", "unfold")
-_CHEAP_NAMES = frozenset({"cat", "stack", "arange", "linspace", "glu", "glu_backward", "eye"})
+_CHEAP_NAMES = frozenset({"cat", "stack", "repeat", "arange", "linspace", "eye", "glu"})
 # Besides elementwise ops: each size of a result is the size of an argument, or 1.
 _COPY_SIZES = frozenset(
     """
@@ -32,7 +33,7 @@ _COPY_SIZES = frozenset(
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     clone _to_copy copy lift_fresh_copy fill zero full full_like new_full scalar_tensor
     zeros ones zeros_like ones_like new_zeros new_ones where masked_fill tril triu flip roll
-    rand randn rand_like randn_like uniform normal bernoulli exponential
+    rand randn rand_like randn_like uniform normal bernoulli exponential random multinomial
     native_dropout native_dropout_backward
     sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero
     var std var_mean std_mean norm linalg_vector_norm logsumexp cumsum cumprod sort topk
@@ -42,6 +43,8 @@ _COPY_SIZES = frozenset(
     embedding embedding_dense_backward index index_select gather index_put _index_put_impl
     index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter
     nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    _weight_norm_interface _weight_norm_interface_backward _prelu_kernel_backward
+    cummax cummin isin searchsorted bucketize smooth_l1_loss huber_loss binary_cross_entropy
     mse_loss mse_loss_backward binary_cross_entropy_with_logits
     """.split()  # noqa: SIM905
 )
@@ -119,16 +122,20 @@ def _corrected(full: Any, on_meta: Any, on_cpu: Any) -> Any:
 
 def _from_meta(trial: Trial) -> Outcome | None:
     full = trial.on_meta()
-    on_meta, on_cpu = _attempt(trial.on_meta, True), _attempt(trial.on_cpu, True)
-    if on_meta is not None and on_cpu is not None:
-        results = _attempt(_corrected, full.results, on_meta.results, on_cpu.results)
-        outs = _attempt(_corrected, full.outs, on_meta.outs, on_cpu.outs)
-        if results is not None and outs is not None:
-            return Outcome(results, outs)
+    # A backward kernel trusts its sizes to fit each other, and a miniature's may not.
+    is_checked = "backward" not in trial.operator.name
+    on_meta = _attempt(trial.on_meta, True) if is_checked else None
+    if on_meta is None:
+        return full if _is_ordinary(trial) else None
+    on_cpu = trial.on_cpu(miniature=True)
+    results = _attempt(_corrected, full.results, on_meta.results, on_cpu.results)
+    outs = _attempt(_corrected, full.outs, on_meta.outs, on_cpu.outs)
+    if results is not None and outs is not None:
+        return Outcome(results, outs)
     return full if on_meta == on_cpu and _is_ordinary(trial) else None
 
 
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+def _attempt(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
     try:
         return function(*arguments)
     except Exception:
@@ -139,14 +146,10 @@ def _infer_large(trial: Trial) -> Outcome | None:
     operator = trial.operator
     if _partly_overlaps(trial):
         return None
-    # A warning would speak of the miniature's sizes.
-    with warnings.catch_warnings(action="ignore"):
-        if operator.name in convolutions.NAMES:
-            outcome = _attempt(convolutions.infer, trial)
-        else:
-            outcome = _attempt(_from_miniature, trial) if _copies_sizes(operator) else None
-            outcome = outcome or _attempt(_from_meta, trial)
-    return outcome  # type: ignore[no-any-return]
+    if operator.name in convolutions.NAMES:
+        return _attempt(convolutions.infer, trial)
+    outcome = _attempt(_from_miniature, trial) if _copies_sizes(operator) else None
+    return outcome or _attempt(_from_meta, trial)
 
 
 def infer(operator: Operator, values: Values, numbers: list[torch.Tensor]) -> Outcome:

@@ -7,6 +7,7 @@ import torch
 from deferfuse.ops import registry, schemas
 from deferfuse.ops.schemas import Op
 from deferfuse.record import device
+from deferfuse.record.operators import operator_of
 
 _LOWER_PRECISION = frozenset(
     {
@@ -33,30 +34,27 @@ def _may_change_device(op: Op) -> bool:
     return "Device" in kinds and "Tensor" in kinds
 
 
+def _follows_a_listed_op(op: Op) -> bool:
+    """Whether `op` is an in-place, `out=` or foreach form that the planner can take whole."""
+    operator = operator_of(op)
+    decomposes = not operator.foreach and schemas.functional_form(op) in registry.DECOMPOSITIONS
+    return decomposes or operator.lowering is not None
+
+
 def whole_ops(direct: Iterable[Op]) -> list[str]:
     """The ops whose composite kernels the device overrides. Any other op with one runs it."""
     listed = [*registry.LOWERINGS, *registry.DECOMPOSITIONS, *registry.REWRITES, *direct]
     names = {op.name() for op in listed if op.namespace == "aten" and not _may_change_device(op)}
     stems = {name.partition(".")[0] for name in names}
-    for name in _aten_names("CompositeExplicitAutograd") | _aten_names(
-        "CompositeExplicitAutogradNonFunctional"
-    ):
-        stem = name.partition(".")[0]
-        if (
-            "aten::" + schemas.functional_name(stem.removeprefix("aten::")) in stems
-            or schemas.FOREACH in stem
-        ):
-            op = schemas.find_op(name)
-            functional = schemas.functional_form(op)
-            is_foreach = schemas.FOREACH in stem
-            has_out = any(map(schemas.is_out, op._schema.arguments))
-            known = functional in registry.LOWERINGS or functional in registry.DECOMPOSITIONS
-            if (known and not (is_foreach and has_out)) or not registry.LOWERINGS.keys().isdisjoint(
-                schemas.element_overloads(op)
-            ):
-                names.add(name)
+    explicit, structured = map(_aten_names, schemas.EXPLICIT_KEYS)
+    # Looking up every op would add to each start, so the names are sifted first.
+    for name in (explicit | structured) - {op.name() for op in listed}:
+        stem = name.partition(".")[0].removeprefix("aten::")
+        related = f"aten::{schemas.functional_name(stem)}" in stems or schemas.FOREACH in stem
+        if related and _follows_a_listed_op(schemas.find_op(name)):
+            names.add(name)
     # The composite kernel of a structured op only calls its `out=` form.
-    names |= _aten_names("CPU") & _aten_names("CompositeExplicitAutogradNonFunctional")
+    names |= _aten_names("CPU") & structured
     return sorted(name.removeprefix("aten::") for name in names - _aten_names("PrivateUse1"))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from deferfuse.graph.arrays import Sizes, extent, memory_order
+from deferfuse.graph.arrays import Sizes, dense_strides, extent, memory_order
 from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
 from deferfuse.record.signature import storage_id
 
@@ -79,6 +79,12 @@ class Scale:
         self._small = {size: small for small, size in enumerate(large, _KEPT_SIZE + 1)}
         self._large = {small: size for size, small in self._small.items()}
 
+    def keep_multiple(self, size: int, divisor: int) -> None:
+        """Keep `size` a multiple of `divisor`, at the cost of the order."""
+        if size in self._small and size != divisor:
+            self._small[size] = self.shrink(divisor) * (max(self._large) + 1)
+            self._large[self._small[size]] = size
+
     def shrink(self, size: int) -> int:
         return self._small.get(size, size)
 
@@ -123,6 +129,9 @@ class Trial:
             groups.get(storage_id(tensor), []).append(tensor)
         # Tensors that share a storage which the call writes.
         self.shared = {key: group for key, group in groups.items() if len(set(map(id, group))) > 1}
+        # Their strides decide nothing, and some kernels crash on unusual ones.
+        outs = tensors_in([values[index] for index in operator.outs])
+        self._plain_outs = {id(each) for each in outs if len(groups[storage_id(each)]) == 1}
         self._scales: dict[int, Scale] = {}
 
     def size_arguments(self) -> Iterator[list[int]]:
@@ -144,6 +153,11 @@ class Trial:
                 tensors = list(tensors_in([each[position : position + 1] for each in lists]))
             shapes = [*(each.shape for each in tensors), *self.size_arguments()]
             self._scales[position] = Scale(size for shape in shapes for size in shape)
+            if "attention" in self.operator.name:
+                # The kernel does not check that the query's heads form whole groups.
+                named = self.operator.named(self.values)
+                if "key" in named:
+                    self._scales[0].keep_multiple(named["query"].size(1), named["key"].size(1))
         return self._scales[position]
 
     def _replaced(self, stand_in: _StandIn, value: Any, position: int = 0) -> Any:
@@ -166,7 +180,10 @@ class Trial:
 
         def stand_in(tensor: torch.Tensor, position: int) -> torch.Tensor:
             if id(tensor) not in made:
-                layout = tensor.shape, tensor.stride()
+                strides = tensor.stride()
+                if id(tensor) in self._plain_outs and 0 not in strides:
+                    strides = dense_strides(tensor.shape, range(tensor.dim()))
+                layout = tensor.shape, strides
                 result = torch.empty_strided(*layout, dtype=tensor.dtype, device=device)
                 if stores and storage_id(tensor) in stores:
                     start, store = stores[storage_id(tensor)]

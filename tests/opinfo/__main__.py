@@ -24,6 +24,7 @@ def _parse():
     add("--dtypes", type=words, default="float32,bfloat16,int64,bool", help="comma-separated")
     add("--checks", type=words, default=CHECKS, help=f"some of {','.join(CHECKS)}")
     add("--samples", type=int, help="a seeded choice of this many for each check (default: all)")
+    add("--choose", type=int, help="a seeded choice of this many (entry, dtype) pairs")
     add("--seed", type=int, default=0)
     add("--jobs", type=int, default=1, help="worker processes")
     add("--timeout", type=float, default=600, help="seconds for one entry in one dtype")
@@ -67,6 +68,7 @@ def main():
         options.checks, options.samples, options.seed, options.plan_only, options.large
     )
     tasks = _tasks(options.entries, options.dtypes)
+    tasks = samples.choose(tasks, options.choose, options.seed)
     if options.in_process:
         running = (workers.run_task(task, settings) for task in tasks)
     else:

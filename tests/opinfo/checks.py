@@ -13,6 +13,8 @@ from tests.opinfo.comparison import Mismatch
 from tests.opinfo.samples import leaves, map_tensors, tensors
 
 CHECKS = ("values", "gradients", "inplace", "out", "noncontiguous", "errors")
+_LEAVE_THE_DEVICE = {"cpu", "to"}
+_CRASH_ON_STRIDED_OUT = {"lu_unpack", "linalg.lu"}  # on the CPU
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def _with_out(sample):
     def out_for(result):
         if sample.number % 3 == 2:
             return result.new_empty(0)
-        if sample.number % 3 == 1:
+        if sample.number % 3 == 1 and sample.entry.name not in _CRASH_ON_STRIDED_OUT:
             return result.new_zeros(result.shape[::-1]).permute(list(range(result.dim()))[::-1])
         return result.new_zeros(result.shape)
 
@@ -144,6 +146,9 @@ class _Trial:
             raise Mismatch(f"{len(actual)} results for {len(expected)}")
         for got, wanted in zip(actual, expected, strict=True):
             comparison.compare_metadata(got, wanted)
+        on_host = any(each.is_cpu for each in tensors(self.actual[0]))
+        if on_host and self.sample.entry.name not in _LEAVE_THE_DEVICE:
+            raise Mismatch("a result is on the CPU")
         if plan_only:
             return None
         actual, expected = self._comparable(self.actual), self._comparable(self.expected)
@@ -160,7 +165,7 @@ class _Trial:
                     entry, got, wanted, exact[index]
                 ):
                     raise Mismatch(f"result {index}: {mismatch}") from None
-                note = comparison.ROUNDING
+                note = definedness.ROUNDING
         return note
 
 

@@ -4,15 +4,11 @@ import torch
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 
+from tests.opinfo.definedness import ROUNDING_FACTOR
 from tests.support import significant_strides
 
 # Tolerances that an OpInfo declares for these suites are about other backends.
 _OTHER_BACKENDS = ("Consistency", "Inductor", "Cuda", "NNC", "Jit", "MPS")
-# Two orders of rounding differ from each other by more than either does from the truth. So a
-# result also passes if, measured from a float64 run in units of the tolerance, its worst element
-# is within 1, or within this many times the CPU's own worst.
-ROUNDING_FACTOR = 4
-ROUNDING = "differs by the order of rounding: judged against a float64 run"
 
 
 class Mismatch(Exception):

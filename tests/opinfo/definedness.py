@@ -1,5 +1,10 @@
 """Entries whose results are not unique or not defined, and the part of them that is."""
 
+# Two orders of rounding differ from each other by more than either does from the truth. So a
+# result also passes if, measured from a float64 run in units of the tolerance, its worst element
+# is within 1, or within this many times the CPU's own worst.
+ROUNDING_FACTOR = 4
+ROUNDING = "differs by the order of rounding: judged against a float64 run"
 RANDOM = "draws random numbers: sizes, dtypes and strides are compared"
 _UNINITIALIZED = "holds uninitialized memory: sizes, dtypes and strides are compared"
 

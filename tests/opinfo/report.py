@@ -8,10 +8,10 @@ from pathlib import Path
 
 @cache
 def exceptions():
-    """The reason for each (entry, dtype, check) that is known to fail."""
+    """The table for each (entry, dtype, check) that is known to fail."""
     listed = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
     return {
-        (entry, dtype, check): group["reason"]
+        (entry, dtype, check): group
         for group in listed.get("exception", [])
         for entry in group["entries"]
         for dtype in group.get("dtypes", [None])
@@ -30,9 +30,9 @@ def unlisted_failures(result):
 
 def passes_though_listed(result):
     """Whether the entry is listed for checks that ran, none of which failed."""
-    return any(_listing(result, check) for check in result.ran) and not any(
-        _listing(result, check) for check in result.failures
-    )
+    listings = filter(None, (_listing(result, check) for check in result.ran))
+    must_fail = any(not exceptions()[key].get("depends_on_processor") for key in listings)
+    return must_fail and not any(_listing(result, check) for check in result.failures)
 
 
 def lines_for(result, verbose):
@@ -86,7 +86,7 @@ def remarks(results):
     groups = defaultdict(dict)
     for result in results:
         for check in result.failures:
-            reason = exceptions().get(_listing(result, check), "not listed")
+            reason = exceptions().get(_listing(result, check), {}).get("reason", "not listed")
             groups[f"Fails: {reason}"][result.entry] = None
         if _forward(result.fallbacks):
             groups["Falls back to the CPU"][result.entry] = None

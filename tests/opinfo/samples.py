@@ -168,7 +168,7 @@ def error_samples_of(entry, seed):
     return [Sample.of(entry, number, each.sample_input) for number, each in enumerate(made)]
 
 
-def choose(samples, count, seed):
-    if count is None or len(samples) <= count:
-        return samples
-    return sorted(random.Random(seed).sample(samples, count), key=lambda each: each.number)
+def choose(items, count, seed):
+    if count is None or len(items) <= count:
+        return items
+    return [items[index] for index in sorted(random.Random(seed).sample(range(len(items)), count))]

@@ -1,5 +1,6 @@
 """Runs entries in worker processes, so that a crash or a hang costs one entry."""
 
+import faulthandler
 import multiprocessing
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from multiprocessing.connection import wait
 
 import torch
 
+from deferfuse import ops
 from deferfuse.record import inference
 from tests.opinfo.checks import Result, run_entry
 
@@ -26,6 +28,7 @@ def run_task(task, settings):
 
 
 def _serve(connection, settings):
+    faulthandler.enable(all_threads=False)
     torch.set_num_threads(1)
     while True:
         connection.send(run_task(connection.recv(), settings))
@@ -64,6 +67,7 @@ class _Worker:
 
 def run_in_workers(tasks, settings, jobs, timeout):
     """Yield each task's result. This process must not have used the device."""
+    ops.load()  # once, for every worker
     waiting, idle, busy = deque(tasks), [], []
     try:
         while waiting or busy:

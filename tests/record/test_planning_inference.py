@@ -144,6 +144,13 @@ def test_a_large_call_raises_the_cpus_error(fused, call):
     assert str(actual.value) == str(expected.value)
 
 
+def test_a_miniature_keeps_whole_groups_of_heads():
+    scale = trials.Scale([2, 12, 4, 20, 16])
+    scale.keep_multiple(12, 4)
+    assert scale.shrink(12) % scale.shrink(4) == 0
+    assert [scale.restore(scale.shrink(size)) for size in (2, 12, 4, 20)] == [2, 12, 4, 20]
+
+
 def test_results_larger_than_the_host_are_planned(fused):
     line = torch.empty(4000, device="tpu")
     cube = torch.addcmul(line, line[:, None], line[:, None, None])

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from tests.support import assert_matches_cpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fake_quantization_and_its_gradient(fused, dtype):
+    def program(device):
+        values = (torch.randn(3, 40) * 2).to(device, dtype).requires_grad_()
+        scales = torch.tensor([0.1, 0.25, 0.03]).to(device)
+        zero_points = torch.tensor([0, 8, 15], dtype=torch.int32).to(device)
+        results = [
+            torch.fake_quantize_per_tensor_affine(values, 0.1, 3, -8, 7),
+            torch.fake_quantize_per_tensor_affine(values, scales[1], zero_points[1], 0, 15),
+            torch.fake_quantize_per_channel_affine(values, scales, zero_points, 0, 0, 15),
+        ]
+        return results, [torch.autograd.grad(each.sum(), values) for each in results]
+
+    assert_matches_cpu(program)
+
+
+def test_a_zero_point_out_of_range_raises(mode):
+    values, zero_points = torch.ones(2).to("tpu"), torch.tensor([0, 16], dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="zero point"):
+        torch.fake_quantize_per_channel_affine(
+            values, values, zero_points.to("tpu"), 0, 0, 15
+        ).cpu()
+
+
+def test_a_product_with_int8_weights(fused):
+    def program(device):
+        weight = torch.randint(-9, 9, (8, 32), dtype=torch.int8).to(device)
+        inputs, scales = torch.randn(3, 32).to(device), torch.rand(8).to(device)
+        return torch._weight_int8pack_mm(inputs, weight, scales)
+
+    assert_matches_cpu(program)
+
+
+def test_a_product_of_float8(fused):
+    def program(device):
+        left, right = (torch.randn(16, 32).to(device).to(torch.float8_e4m3fn) for _ in range(2))
+        scales = torch.tensor(0.5).to(device), torch.tensor(3.0).to(device)
+        bias = torch.randn(16).to(device)
+        return torch._scaled_mm(left, right.t(), *scales, bias, out_dtype=torch.float32)
+
+    assert_matches_cpu(program)
