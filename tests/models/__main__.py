@@ -36,6 +36,8 @@ def _print_row(name, *cells):
 
 
 def _verdict(result):
+    if result.passes and result.gradient_error > TOLERANCE:
+        return f"ok: gradients are {result.float64_gradient_error:.1e} from the CPU's in float64"
     if result.passes:
         return "ok"
     if result.stats.fallbacks:

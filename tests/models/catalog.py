@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 import transformers
 
 from tests.models import inputs
@@ -16,7 +17,12 @@ class Tiny:
 
     def build(self):
         kind = getattr(transformers, self.architecture)
-        return kind(kind.config_class(**self.settings))
+        model = kind(kind.config_class(**self.settings)).eval()
+        # Dropout draws other numbers on each device, but batch statistics can be compared.
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.train()
+        return model
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,8 @@ class Pretrained:
 
     def build(self):
         kind = getattr(transformers, self.architecture)
-        return kind.from_pretrained(self.repository, dtype="float32")
+        # With batch statistics, the CPU's own ResNet-50 gradients are 2% from its float64 ones.
+        return kind.from_pretrained(self.repository, dtype="float32").eval()
 
 
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -105,9 +112,10 @@ _SWIN = {
     "window_size": 4,
 }
 _STAGES = {"hidden_sizes": [16, 32], "depths": [1, 2]}
-_RESNET = {**_STAGES, "embedding_size": 8}
+_RESNET = {**_STAGES, "embedding_size": 8, "image_size": 64}
 _DETR = {
     **_ENCODER_DECODER,
+    "image_size": 64,
     "num_queries": 6,
     "num_labels": 5,
     "backbone_config": {**_RESNET, "model_type": "resnet", "out_features": ["stage2"]},

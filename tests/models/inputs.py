@@ -17,7 +17,7 @@ def _padding_mask(length=LENGTH):
 
 
 def _pixels(config):
-    side = getattr(config, "image_size", 64)
+    side = getattr(config, "image_size", 224)
     return torch.randn(BATCH, 3, side, side)
 
 
