@@ -28,7 +28,7 @@ _MOST_STEPS = 4000
 # C++ makes a constant by filling a new tensor through its address. One this small may be such.
 _MOST_CONSTANT_BYTES = 2**16
 # Composite kernels that read a CPU tensor through its address, where no dispatch mode sees it.
-_READS_HOST_MEMORY = frozenset(
+READS_HOST_MEMORY = frozenset(
     {"_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "_nested_tensor_from_tensor_list"}
 )
 
@@ -43,7 +43,7 @@ def _own_decomposition(op: Op) -> Callable[..., Any] | None:
     if op in decomposition_table:
         return decomposition_table[op]
     name = op.overloadpacket.__name__
-    if op.namespace != "aten" or name in _READS_HOST_MEMORY or schemas.has_kernel(op, "CPU"):
+    if op.namespace != "aten" or name in READS_HOST_MEMORY or schemas.has_kernel(op, "CPU"):
         return None
     keys = [key for key in schemas.EXPLICIT_KEYS if schemas.has_kernel(op, key)]
     return _kernel(op, keys[0]) if keys else None
@@ -99,7 +99,7 @@ def _arguments_for(source: Operator, operator: Operator, values: Values) -> tupl
 
 class Tracer(TorchDispatchMode):
     def __init__(self, builder: Builder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._builder = builder
         # The plan's storage for each CPU storage. Holding a tensor keeps its id from being reused.
         self._storages: dict[int, tuple[int, torch.Tensor]] = {}
@@ -159,9 +159,9 @@ class Tracer(TorchDispatchMode):
         """Inner views are static, so a trace works on a copy of each argument. XLA removes it."""
         if isinstance(symbol, list):
             return [self._private_copy(item, copies) for item in symbol]
-        if isinstance(symbol, Given) and symbol.dtype is None:
-            return symbol.value
         if isinstance(symbol, Given):
+            if symbol.dtype is None:
+                return symbol.value
             copy = self._builder.allocate(Geometry(TO_TORCH[symbol.dtype], (), ()))
         elif isinstance(symbol, View):
             shape, strides = symbol.shape, symbol.strides
@@ -217,7 +217,7 @@ class Tracer(TorchDispatchMode):
             raise Unplannable("the decomposition is too long")
         if operator.op.namespace == "prims" and hasattr(operator.op, "impl_aten"):
             return self._run(operator.op.impl_aten, *operator.split(values))
-        if operator.composite and operator.name not in _READS_HOST_MEMORY:
+        if operator.composite and operator.name not in READS_HOST_MEMORY:
             kernel = _kernel(operator.op, "CompositeImplicitAutograd")
             return self._run(kernel, *operator.split(values))
         if operator.metadata_only or operator.resizes:
@@ -257,7 +257,7 @@ class Tracer(TorchDispatchMode):
                 raise Unplannable("the decomposition grows a storage")
             self._storages.pop(storage_id(tensor), None)
             if storage.nbytes() <= _MOST_CONSTANT_BYTES:
-                storage.fill_(0)
+                storage.fill_(0)  # type: ignore[attr-defined]
             else:
                 self._adopt(tensor, has_data=False)
         return result

@@ -24,7 +24,10 @@ _Result = TypeVar("_Result")
 SMALL = 4096
 # An op that does little for each element counts as small up to this many times as far.
 _CHEAP_FACTOR = 2048
-_CHEAP = ("pool", "upsample", "_pad", "group_norm", "grid_sampler", "2col", "2im", "unfold")
+_CHEAP = (
+    *("pool", "upsample", "_pad", "group_norm", "grid_sampler", "2col", "2im", "unfold"),
+    *("slice_", "select_", "diagonal_"),
+)
 _CHEAP_NAMES = frozenset({"cat", "stack", "repeat", "arange", "linspace", "eye", "glu"})
 # Besides elementwise ops: each size of a result is the size of an argument, or 1.
 _COPY_SIZES = frozenset(
@@ -41,7 +44,8 @@ _COPY_SIZES = frozenset(
     native_layer_norm native_layer_norm_backward native_batch_norm native_batch_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_no_training
     embedding embedding_dense_backward index index_select gather index_put _index_put_impl
-    index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter
+    select_backward index_add index_copy index_fill
+    scatter scatter_add scatter_reduce masked_scatter
     nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
     _weight_norm_interface _weight_norm_interface_backward _prelu_kernel_backward
     cummax cummin isin searchsorted bucketize smooth_l1_loss huber_loss binary_cross_entropy
@@ -61,7 +65,8 @@ def _work(trial: Trial) -> float:
     for index in operator.static_numbers:
         value = trial.values[index]
         numbers = value if isinstance(value, list | tuple) else [value]
-        finite = [each for each in numbers if isinstance(each, int | float) and math.isfinite(each)]
+        # The largest integer means "to the end".
+        finite = [each for each in numbers if isinstance(each, int | float) and abs(each) < 2**62]
         sizes.append(math.prod(max(abs(each), 1) for each in finite))
     return max(sizes)
 

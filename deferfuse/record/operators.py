@@ -51,7 +51,7 @@ class Operator:
         self.op = op
         self.name: str = op.overloadpacket.__name__
         self.functional_name = schemas.functional_name(self.name)
-        self.arguments = op._schema.arguments
+        self.arguments: list[Any] = op._schema.arguments
         self.names = [each.name for each in self.arguments]
         self._defaults = [each.default_value for each in self.arguments]
         self._positional = sum(not each.kwarg_only for each in self.arguments)

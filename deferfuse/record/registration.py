@@ -94,7 +94,7 @@ def allow_moving_parameters() -> torch.library.Library:
         same = torch._C._dispatch_keys(first) == torch._C._dispatch_keys(second)
         return same or (is_plain(first) and is_plain(second))
 
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        library.impl("_has_compatible_shallow_copy_type", compatible, key)  # type: ignore[no-untyped-call]
+        library.impl("_has_compatible_shallow_copy_type", compatible, key)
     return library

@@ -98,4 +98,4 @@ class Call:
             return _describe_number(value, varying)
         if isinstance(value, list | tuple):
             return tuple(self._describe(item, varying) for item in value)
-        return value.device if isinstance(value, torch.Generator) else value  # type: ignore[no-any-return]
+        return value.device if isinstance(value, torch.Generator) else value

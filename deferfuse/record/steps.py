@@ -84,7 +84,26 @@ def _number_dtype(value: Any, views: Sequence[View]) -> np.dtype:
     return dtypes.complex_of(real) if isinstance(value, complex) else real
 
 
+def _slot_dtype(value: Any, dtype: np.dtype) -> np.dtype:
+    """How a run-time number travels to the device, which converts it to `dtype` as a tensor."""
+    if dtypes.is_inexact(dtype):
+        return FLOAT64 if dtypes.real_of(dtype) == FLOAT64 else FLOAT32
+    if not isinstance(value, int):
+        return FLOAT64 if dtype.itemsize >= 4 else FLOAT32
+    # Any bit of an integer makes a bool true.
+    needs_every_bit = dtype.itemsize == 8 or (dtype == BOOL and not isinstance(value, bool))
+    return INT64 if needs_every_bit else INT32
+
+
+def _constant(value: Any, dtype: np.dtype) -> Constant:
+    exact = np.array(value if dtypes.is_complex(dtype) or dtype == BOOL else value.real)
+    with np.errstate(all="ignore"):
+        return Constant(exact.astype(dtype).tobytes(), ArrayType((), dtype))
+
+
 class Builder:
+    """A plan in the making: its storages, steps and slots."""
+
     def __init__(self, operands: Sequence[ArrayType]) -> None:
         self.storages = list(operands)
         self.steps: list[Step] = []
@@ -206,26 +225,10 @@ class Builder:
         return Size(value.value) if schemas.type_name(parameter) == "SymInt" else value.value
 
     def _number(self, given: Given, dtype: np.dtype) -> Number | Constant:
-        value = given.value
-        if dtypes.is_inexact(dtype) or not isinstance(value, int):
-            # A float that becomes an integer or a bool is converted on the device, as a tensor is.
-            wide = (
-                dtype.itemsize >= 4
-                if not dtypes.is_inexact(dtype)
-                else dtypes.real_of(dtype) == FLOAT64
-            )
-            stored = FLOAT64 if wide else FLOAT32
-        else:
-            stored = (
-                INT64 if dtype.itemsize == 8 or dtype == BOOL != _python_dtype(value) else INT32
-            )
         if given.place is None:
-            with np.errstate(all="ignore"):
-                exact = np.array(
-                    value.real if not dtypes.is_complex(dtype) and dtype != BOOL else value
-                )
-                return Constant(exact.astype(dtype).tobytes(), ArrayType((), dtype))
-        if isinstance(value, complex):
+            return _constant(given.value, dtype)
+        stored = _slot_dtype(given.value, dtype)
+        if isinstance(given.value, complex):
             kinds = [SlotKind.REAL, SlotKind.IMAGINARY]
         else:
             kinds = [SlotKind.INTEGER if stored.kind == "i" else SlotKind.FLOAT]

@@ -1,7 +1,7 @@
 """Runs a call on made-up data, at full size or in miniature, to see what comes of it."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -101,7 +101,7 @@ def _fill(tensor: torch.Tensor, attempt: int) -> None:
     try:
         memory.fill_(0 if is_identity else 1 if inexact else attempt)
     except NotImplementedError:  # a dtype that is only stored
-        tensor.untyped_storage().fill_(0)
+        memory.view(torch.uint8).zero_()
     if is_identity:
         tensor.diagonal(0, -2, -1).fill_(1)
 
@@ -134,7 +134,7 @@ class Trial:
         self._plain_outs = {id(each) for each in outs if len(groups[storage_id(each)]) == 1}
         self._scales: dict[int, Scale] = {}
 
-    def size_arguments(self) -> Iterator[list[int]]:
+    def size_arguments(self) -> Iterator[Sequence[int]]:
         for index in self.operator.size_arguments:
             value = self.values[index]
             yield value if isinstance(value, list | tuple) else [] if value is None else [value]

@@ -49,6 +49,12 @@ def _top_values(results, sample):
     return [ordered, chosen == values, distinct]
 
 
+def _sorted_values(results, sample):
+    if sample.keywords.get("stable") or results[-1].dim() == 0:
+        return results
+    return [*results[:-1], *_selected(sample, results[-1], _argument(sample, 1, "dim", -1))]
+
+
 def _value_at_index(dim_position):
     def defined(results, sample):
         source = sample.arguments[0]
@@ -78,6 +84,7 @@ DEFINED_PARTS = {
         (_PHASES + "the values and the product are compared", _singular_values_and_product),
     ),
     "topk": (_TIES, _top_values),
+    **dict.fromkeys(("sort", "argsort"), (_TIES, _sorted_values)),
     "kthvalue": (_TIES, _value_at_index(2)),
     **dict.fromkeys(("median", "nanmedian", "mode"), (_TIES, _value_at_index(1))),
 }

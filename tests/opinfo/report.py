@@ -88,6 +88,8 @@ def remarks(results):
         for check in result.failures:
             reason = exceptions().get(_listing(result, check), {}).get("reason", "not listed")
             groups[f"Fails: {reason}"][result.entry] = None
+        if not result.ran:
+            groups["Not counted, since the CPU runs none of the samples"][result.entry] = None
         if _forward(result.fallbacks):
             groups["Falls back to the CPU"][result.entry] = None
         for note in result.notes:

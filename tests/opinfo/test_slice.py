@@ -6,7 +6,7 @@ _MAIN = "import sys; from tests.opinfo.__main__ import main; sys.exit(main())"
 
 
 def test_a_seeded_slice_matches_the_cpu():
-    process = run_python(_MAIN, "--choose", 60, "--samples", 2, "--in-process")
+    process = run_python(_MAIN, "--choose", 50, "--samples", 2, "--in-process")
     assert "| float32 |" in process.output
 
 

@@ -202,6 +202,6 @@ def test_planning_common_layers_imports_neither_dynamo_nor_sympy():
         tokens = stem.to("tpu")(torch.empty(4, 3, 64, 64, device="tpu")).flatten(2).mT
         hidden = block.to("tpu")(torch.cat([tokens, tokens], 1))
         labels = torch.zeros(4, dtype=torch.int64, device="tpu")
-        nn.functional.cross_entropy(hidden[:, 0], labels).backward()
+        nn.functional.cross_entropy(hidden[:, 1:][:, -1], labels).backward()
         assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     """)
