@@ -58,7 +58,7 @@ def _read_window(base: Array, window: Window, offset: int | Array) -> Array:
         starts = (0,) * base.ndim
     if window.counts == base.shape:
         return base
-    return lax.slice(base, starts, np.add(starts, window.spans), window.steps)
+    return lax.slice(base, starts, np.add(starts, window.spans).tolist(), window.steps)
 
 
 def _write_window(base: Array, window: Window, offset: int | Array, value: Array) -> Array:
