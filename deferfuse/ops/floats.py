@@ -60,7 +60,9 @@ def join_exponent(mantissa: Array, exponent: Array, *, result: ArrayType) -> Arr
     dtype = dtypes.computation_dtype(result.dtype)
     if dtypes.is_floating(mantissa.dtype) and not dtypes.is_inexact(exponent.dtype):
         return jnp.ldexp(dtypes.cast(mantissa, dtype), exponent)  # whose power cannot overflow
-    return dtypes.cast(mantissa, dtype) * exp2(dtypes.cast(exponent, dtype))
+    # The CPU rounds a narrow power before it multiplies.
+    power = dtypes.cast(exp2(dtypes.cast(exponent, dtype)), result.dtype)
+    return dtypes.cast(mantissa, dtype) * dtypes.cast(power, dtype)
 
 
 @lowering(aten.nan_to_num, runtime={"nan", "posinf", "neginf"}, fuses=True)

@@ -1,7 +1,6 @@
 """The fused optimizers, and the ops of GradScaler."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -159,7 +158,7 @@ def check_and_unscale(
     gradients: Arrays, found_inf: Array, inverse_scale: Array
 ) -> tuple[Arrays, Array]:
     wide = [dtypes.widen(each) for each in gradients]
-    finite = reduce(jnp.logical_and, (jnp.all(jnp.isfinite(each)) for each in wide), True)
+    finite = jnp.all(jnp.array([jnp.all(jnp.isfinite(each)) for each in wide], bool))
     return [each * _like(inverse_scale, each) for each in wide], jnp.where(finite, found_inf, 1)
 
 

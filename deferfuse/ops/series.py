@@ -10,9 +10,7 @@ from jax import Array
 _DEGREE = 32
 
 
-def fitted(
-    function: Callable[[Any, np.ndarray], np.ndarray], array: Array, low: float, high: float
-) -> Array:
+def fitted(function: Callable[[Any, Any], Any], array: Array, low: float, high: float) -> Array:
     """`function(scipy.special, x)` at the elements of `array`, right only from `low` to `high`."""
     from scipy import special  # which JAX depends on, and which is slow to import
 

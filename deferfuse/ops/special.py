@@ -12,7 +12,6 @@ from deferfuse.ops.series import fitted
 _PRIMITIVES = {
     aten.erf: lax.erf,
     aten.erfc: lax.erfc,
-    aten.erfinv: lax.erf_inv,
     aten.lgamma: lax.lgamma,
 }
 for _op, _primitive in _PRIMITIVES.items():
@@ -32,6 +31,15 @@ _TEMME = (
     (-1 / 540, -1 / 288, 1 / 378),
     (25 / 6048,),
 )
+
+
+@elementwise(aten.erfinv, promotion="float")
+def inverse_erf(array: Array) -> Array:
+    estimate = lax.erf_inv(array)
+    # One Newton step wins back the digits that XLA loses in the tails.
+    excess = lax.erfc(jnp.abs(estimate)) - (1 - jnp.abs(array))
+    step = jnp.sign(array) * excess * lax.exp(estimate * estimate) * (math.sqrt(math.pi) / 2)
+    return jnp.where((jnp.abs(array) > 0.5) & (jnp.abs(array) < 1), estimate + step, estimate)
 
 
 @elementwise(aten.special_erfcx, promotion="float")
