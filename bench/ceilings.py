@@ -268,7 +268,7 @@ CEILINGS: dict[str, Callable[[], Step]] = {
 
 
 def bare_launches() -> Step:
-    """The tiny chain as one PjRt launch for each op, with nothing else: the floor of Strict mode."""
+    """The tiny chain as one bare PjRt launch for each op: the floor of Strict mode."""
     x = _array(workloads.tiny_input())
     multiply, add = (
         jax.jit(op).lower(x, x).compile().runtime_executable() for op in (lax.mul, lax.add)

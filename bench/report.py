@@ -93,10 +93,12 @@ def chart(results: Results, hardware: str) -> str:
             ratio = found["native"].median / found[name].median
             end = middle + max(-3, min(5.3, math.log2(ratio))) * octave
             parts.append(
-                f'<rect x="{min(middle, end):.0f}" y="{top}" width="{abs(end - middle):.0f}" height="12" fill="{_COLOURS[name]}"/>'
+                f'<rect x="{min(middle, end):.0f}" y="{top}" '
+                f'width="{abs(end - middle):.0f}" height="12" fill="{_COLOURS[name]}"/>'
             )
             parts.append(
-                f'<text x="{max(middle, end) + 5:.0f}" y="{top + 10}" font-size="11">{ratio:.2f}x</text>'
+                f'<text x="{max(middle, end) + 5:.0f}" y="{top + 10}" '
+                f'font-size="11">{ratio:.2f}x</text>'
             )
             top += 14
         top += 12
@@ -106,9 +108,11 @@ def chart(results: Results, hardware: str) -> str:
         )
         parts.append(f'<text x="{29 + 130 * index}" y="61">{CONTENDERS[name].title}</text>')
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 {top}" width="780" font-family="sans-serif" font-size="13">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 {top}" width="780" '
+        'font-family="sans-serif" font-size="13">'
         f'<rect width="780" height="{top}" fill="#fff"/>'
-        '<text x="12" y="20" font-weight="bold">Speed against native eager PyTorch (logarithmic; right of the line is faster)</text>'
+        '<text x="12" y="20" font-weight="bold">Speed against native eager PyTorch '
+        '(logarithmic; right of the line is faster)</text>'
         f'<text x="12" y="38" fill="#556070">{escape(hardware)}</text>'
         f'<path d="M{middle} 72V{top - 6}" stroke="#1c2430"/>\n' + "\n".join(parts) + "\n</svg>\n"
     )

@@ -54,7 +54,7 @@ def explain() -> Explanation:
 def no_recompile() -> Iterator[None]:
     """Raise RecompileError, with the cause, wherever the block needs a compile.
 
-    It holds for every thread, and for what materializes inside. The ops stay queued, and run after it.
+    It holds for what any thread materializes inside. Refused ops stay queued, and run later.
     """
     device.start_runtime()
     from deferfuse.runtime.launcher import launcher

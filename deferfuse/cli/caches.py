@@ -43,7 +43,7 @@ def _for_each_tier(action: Callable[[Tier], str]) -> int:
     tiers, status = _tiers(), 0
     if not tiers:
         print(
-            "No shared tier is in use. Set TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT to a folder or URL."
+            "No shared tier is in use. Set TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT to turn one on."
         )
     for tier in tiers:
         heading = f"tier {tier.number} at {tier.store.location}"
@@ -59,7 +59,8 @@ def show(options: argparse.Namespace) -> int:
     def listing(tier: Tier) -> str:
         files = sorted(_entries(tier), key=lambda file: -file.used)
         rows = [
-            f"{file.name}  {file.size:>10}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(file.used))}"
+            f"{file.name}  {file.size:>10}  "
+            f"{time.strftime('%Y-%m-%d %H:%M', time.localtime(file.used))}"
             for file in files
         ]
         return "\n  ".join([_summary(files), *rows])

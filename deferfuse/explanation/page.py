@@ -12,7 +12,8 @@ body { font: 15px/1.5 system-ui, sans-serif; margin: 2rem; color: #1c2430; backg
 li, summary { font-family: ui-monospace, monospace; font-size: 13px }
 summary { cursor: pointer; padding: .4rem 0 }
 .region { display: grid; grid-template-columns: minmax(0, 2fr) minmax(0, 3fr); gap: 1rem }
-.region > * { max-height: 75vh; overflow: auto; margin: 0; padding: .5rem; border: 1px solid #d5dae1 }
+.region > * { max-height: 75vh; overflow: auto; margin: 0; padding: .5rem;
+              border: 1px solid #d5dae1 }
 pre { font-size: 12px; background: #f7f8fa }
 path { fill: none; stroke: #8a94a3 }
 rect { fill: var(--fill); stroke: var(--line) }

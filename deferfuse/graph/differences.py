@@ -29,7 +29,7 @@ def _at(plan: Plan, change: str, cure: str | None) -> Difference:
 
 
 def _parts(plan: Plan) -> Iterator[Any]:
-    """The arguments of the plan's steps, after the storages that it reads: those have the user's shapes."""
+    """The storages that the plan reads, which have the user's shapes, then its arguments."""
     yield from (plan.storages[storage] for storage in plan.reads)
     for step in plan.steps:
         for argument in (*step.arguments, *step.keywords.values(), *step.destinations):

@@ -24,7 +24,7 @@ def _label(kind: ArrayType) -> str:
 
 
 def data_flow(graph: Graph, program: Program) -> networkx.DiGraph:
-    """Ops by their position, inputs by their operand, each with a `role`, `name`, `type` and `line`."""
+    """Ops by position and inputs by operand, each with a `role`, `name`, `type` and `line`."""
     flow = networkx.DiGraph()
     kept, live = {node.first_value for node in program.nodes}, set(graph.live)
     donated = {
@@ -90,7 +90,8 @@ def draw(graph: Graph, program: Program) -> str:
         # A long edge bows out, so that it does not hide behind the ops in between.
         bow = _WIDTH * 3 // 4 if bottom - top > _ROW and left == right else 0
         parts.append(
-            f'<path d="M{start} {top}C{start + bow} {top + 14} {end + bow} {bottom - 14} {end} {bottom}"/>'
+            f'<path d="M{start} {top}C{start + bow} {top + 14} '
+            f'{end + bow} {bottom - 14} {end} {bottom}"/>'
         )
     for node, (left, top) in positions.items():
         data = flow.nodes[node]

@@ -28,12 +28,12 @@ _LAYOUTS = (
     torch.strided,
     torch.sparse_coo,
     torch.sparse_csr,
-    torch._mkldnn,
+    torch._mkldnn,  # type: ignore[attr-defined]
     torch.sparse_csc,
     torch.sparse_bsr,
     torch.sparse_bsc,
     torch.jagged,
-)  # type: ignore[attr-defined]
+)
 _FORMATS = (
     torch.contiguous_format,
     torch.preserve_format,
@@ -118,8 +118,9 @@ def _check_devices(operator: Operator, values: Values) -> None:
                 transfers.check_bounds(tensor)
             elif not tensor.is_cpu or tensor.dim() or index in operator.written:
                 raise RuntimeError(
-                    "Expected all tensors to be on the same device, but found at least two devices, "
-                    f"{DEVICE} and {tensor.device}! (when checking argument {operator.names[index]} of {operator.name})"
+                    "Expected all tensors to be on the same device, but found at least two "
+                    f"devices, {DEVICE} and {tensor.device}! "
+                    f"(when checking argument {operator.names[index]} of {operator.name})"
                 )
     if (requested := operator.named(values).get("device")) is not None and requested.index:
         raise RuntimeError(f"{requested} does not exist: a process has one device, {DEVICE}.")
@@ -188,7 +189,7 @@ def pace(cue: int) -> None:
 
 def _after_op(blocking: bool) -> None:
     if not blocking:
-        launcher.materialize(shim, "strict")
+        launcher.launch_op(shim)
         return
     with launcher.lock:
         launcher.synchronize()

@@ -1,5 +1,7 @@
 """Views the memory of CPU tensors as NumPy arrays, and the other way round, without copying."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -41,11 +43,11 @@ def type_for(tensor: torch.Tensor, size: int) -> ArrayType:
 
 
 def borrow(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    """A CPU tensor that views `array` as `like` views its storage. It must not outlive the array."""
+    """A CPU tensor that views `array` as `like` views its storage. It must not outlive `array`."""
     address = array.__array_interface__["data"][0]
-    storage = torch._C._construct_storage_from_data_pointer(
+    storage: Any = torch._C._construct_storage_from_data_pointer(
         address, torch.device("cpu"), array.nbytes
-    )  # type: ignore[attr-defined]
+    )
     return view_like(storage, like, int(like.storage_offset()))
 
 

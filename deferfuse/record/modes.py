@@ -9,7 +9,7 @@ import torch
 from deferfuse import config
 from deferfuse.record import device
 
-# PyTorch carries its thread-local Python objects to autograd's threads. csrc/repeat.h reads this one.
+# PyTorch carries thread-local Python objects to autograd's threads. csrc/repeat.h reads this one.
 _KEY = "deferfuse.mode"
 _UNSET = -1
 

@@ -53,7 +53,7 @@ class Recorder(TorchDispatchMode):
     on_forget: ClassVar[list[Callable[[], None]]] = []
 
     def __init__(self, record: Callable[[Operator, Values], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._record = record
 
     @classmethod

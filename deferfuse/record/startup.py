@@ -51,8 +51,7 @@ def _before_exit() -> None:
     # XLA's threads must not be running a program while the interpreter frees its buffers.
     if modes.device.is_started() and launcher.lock.acquire(timeout=5):
         with contextlib.suppress(Exception):
-            launcher.queue.clear()
-            launcher.synchronize()
+            launcher.wait_for_device()
         launcher.lock.release()
 
 
@@ -61,7 +60,7 @@ def start() -> None:
     launcher.pool.configure()
     client.device()
     ops.load()
-    register_optimizer_step_post_hook(_after_optimizer_step)  # type: ignore[no-untyped-call]
+    register_optimizer_step_post_hook(_after_optimizer_step)
     atexit.register(_before_exit)
     # Clients of object stores need executors, which close before `atexit` handlers run.
     with contextlib.suppress(RuntimeError):
@@ -69,7 +68,7 @@ def start() -> None:
 
 
 def pending_programs(tensors: Sequence[torch.Tensor]) -> list[Program]:
-    """For each door, the program that would compute its share of `tensors`, or all its live values."""
+    """For each door, the program for its share of `tensors`, or else for all its live values."""
     programs = []
     for tape in own_tapes():
         device_type = "cpu" if tape is this_thread.block else modes.device.NAME

@@ -15,11 +15,11 @@ _CPU = torch._C.DispatchKey.CPU
 
 def _flat(storage: torch.UntypedStorage, dtype: torch.dtype, length: int) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device=DEVICE)
-    return aten.set_.source_Storage_storage_offset._op_dk(_CPU, tensor, storage, 0, [length], [1])  # type: ignore[no-any-return]
+    return aten.set_.source_Storage_storage_offset._op_dk(_CPU, tensor, storage, 0, [length], [1])
 
 
 def resize_storage(tensor: torch.Tensor, size: int, like: torch.Tensor | None = None) -> None:
-    """Give the tensor's storage `size` bytes, keeping what fits. `like` is the view it is meant for."""
+    """Give the tensor's storage `size` bytes, keeping what fits. `like` is its next view."""
     storage = tensor.untyped_storage()
     if not storage.resizable():
         raise RuntimeError("Trying to resize storage that is not resizable")
@@ -55,7 +55,7 @@ def resize(
         _make_room(tensor, like, int(tensor.storage_offset()))
     else:
         _make_room(tensor, tensor, int(tensor.storage_offset()))
-    return aten.resize_.default._op_dk(_CPU, tensor, sizes, memory_format=memory_format)  # type: ignore[no-any-return]
+    return aten.resize_.default._op_dk(_CPU, tensor, sizes, memory_format=memory_format)
 
 
 def resize_strided(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
@@ -65,7 +65,7 @@ def resize_strided(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence
 
 
 def _adopt_dtype(tensor: torch.Tensor) -> None:
-    """`torch.load` sends bytes, and only then says what they are. Every op would have to convert them."""
+    """`torch.load` sends bytes, and only then names their dtype. Each op would convert them."""
     _, _, value, _ = shim.inspect(tensor)
     base = transfers.base_of(tensor)
     if (
@@ -90,7 +90,8 @@ def set_storage(
 ) -> torch.Tensor:
     if storage.device != tensor.device:
         raise RuntimeError(
-            f"Attempted to set the storage of a tensor on {tensor.device} to a storage on {storage.device}."
+            f"Attempted to set the storage of a tensor on {tensor.device} "
+            f"to a storage on {storage.device}."
         )
     if offset < 0:
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")

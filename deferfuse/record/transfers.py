@@ -31,7 +31,8 @@ def check_bounds(tensor: torch.Tensor) -> None:
     needed = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.itemsize
     if tensor.numel() and needed > (size := tensor.untyped_storage().nbytes()):
         raise RuntimeError(
-            f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, but its storage has {size}."
+            f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, "
+            f"but its storage has {size}."
         )
 
 

@@ -59,7 +59,7 @@ def _raised(launch: _Launch) -> dict[int, Fault]:
         flags = download(launch.flags)
     except DeviceError as error:
         return dict.fromkeys(range(len(nodes)), Fault.of(error))
-    for index in np.flatnonzero(flags):
+    for index in np.flatnonzero(flags).tolist():
         check = launch.checks[index]
         node = nodes[check.node]
         error_type = getattr(builtins, check.error, None) or getattr(torch.linalg, check.error)

@@ -75,8 +75,9 @@ class Journal:
         if self._recompiles[place] >= _RECOMPILES_TO_WARN[alone]:
             self._warned.add(cause.line)
             message = (
-                f"{cause.line} has caused {self._recompiles[place]} recompiles. The last was because "
-                f"{cause.text}. {cause.cure} deferfuse.explain() lists them all."
+                f"{cause.line} has caused {self._recompiles[place]} recompiles. "
+                f"The last was because {cause.text}. {cause.cure} "
+                "deferfuse.explain() lists them all."
             )
             warnings.warn(message, RecompileWarning, stacklevel=1)
 

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,7 @@ from deferfuse.xla.buffers import Buffer, DeviceError
 # The host may run this far ahead: of the compiler, and of the device in launches of many ops.
 _MOST_QUEUED = 8
 _MOST_IN_FLIGHT = 2
-# These cuts come with each op, and finding the user's line would cost as much as the launch.
-EVERY_OP = ("strict", "debug")
+_NOT_PLAIN: tuple[None, Any] = None, None
 
 
 class Launcher:
@@ -45,18 +45,48 @@ class Launcher:
         self.book = RecipeBook()
         self.pool = Pool()
         self._waiting: dict[int, Job] = {}  # by the region's first id
+        self._plain: dict[bytes, tuple[Recipe, Any]] = {}  # recent lone ops, by fingerprint
         self._in_flight: deque[Buffer] = deque()
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
 
     def materialize(self, tape: Tape, reason: str, wait: bool = True) -> None:
-        """Cut the tape's region and launch it. Without `wait`, a compile may go on behind the host."""
+        """Cut the tape's region and launch it. Without `wait`, the host may outrun a compile."""
         with self.lock:
             if tape.cut(Region, self.queue, next(self.ids)):
                 counters.materializations[reason] += 1
-                if reason not in EVERY_OP:
+                # Finding the user's line for each op would cost as much as its launch.
+                if reason != "debug":
                     journal.note_cut(reason)
             self.advance(wait or self.pool.forbidden > 0)
+
+    def launch_op(self, tape: Tape) -> None:
+        """`materialize` for Strict mode, whose general path would cost twice what the launch does."""
+        with self.lock:
+            queue, table = self.queue, self.buffers
+            if tape.cut(Region, queue, next(self.ids)):
+                counters.materializations["strict"] += 1
+                fingerprint, inputs, first, dropped, consumed, _, offsets, _ = region = queue[-1]
+                recipe, launch = self._plain.get(fingerprint, _NOT_PLAIN)
+                is_clear = len(queue) == 1 and not self.ledger.failed and not self.ledger.unsettled
+                if is_clear and recipe is not None and recipe.offsets == offsets:
+                    for identity in dropped:
+                        table.pop(identity, None)
+                    arguments = [*map(table.__getitem__, inputs)]
+                    if recipe.has_vectors:
+                        arguments += recipe.vectors(region)
+                    try:
+                        launch(arguments, count(first), table)
+                    except DeviceError:
+                        return self.advance()
+                    counters.launches += 1
+                    counters.tier1_hits += 1
+                    for identity in consumed:
+                        table.pop(identity, None)
+                    if queue and queue[0] is region:
+                        del queue[0]
+                    return None
+            return self.advance()
 
     def advance(self, wait: bool = True) -> None:
         """Launch the queue, in order. The caller holds the lock."""
@@ -94,11 +124,15 @@ class Launcher:
             if compiled is not None:
                 counters.tier1_hits += 1
                 self._launch(region, recipe, compiled)
+                if recipe.is_plain:
+                    self._plain[region.fingerprint] = recipe, compiled.executable.launch
                 return True
         job = self._request(region)
         if not wait and not job.succeeded():
             return False
         job.wait()
+        # Tier 1 may now evict, so it must hear again of what is in use.
+        self._plain.clear()
         self._waiting.pop(region.first, None)
         self._launch(region, job.recipe, self.pool.finish(job))
         return True
@@ -205,6 +239,10 @@ class Launcher:
         """Wait until the device has done all that is queued."""
         with self.lock:
             self.advance()
+            self.wait_for_device()
+
+    def wait_for_device(self) -> None:
+        with self.lock:
             recent = []
             for identity in reversed(self.buffers):
                 if identity < self._synchronized:
@@ -212,7 +250,7 @@ class Launcher:
                 recent.append(self.buffers[identity])
             _wait_for([*self._in_flight, *recent])
             self._in_flight.clear()
-            self._synchronized = next(self.ids)
+            self._synchronized = self.queue[0].first if self.queue else next(self.ids)
             self.ledger.settle()
 
 

@@ -88,7 +88,7 @@ class Pool:
             try:
                 job.future = self._threads.submit(self._obtain, job.build, self.forbidden > 0)
             except RuntimeError:
-                # The executor closes when the main thread ends, before other threads and exit handlers.
+                # The executor closes with the main thread, before other threads and exit handlers.
                 job.future.set_result(self._obtain(job.build, self.forbidden > 0))
             self._builds[recipe.key] = job
         return job
@@ -149,7 +149,8 @@ class Pool:
     def _compile(self, build: Build, forbidden: bool) -> Compiled:
         if forbidden:
             raise RecompileError(
-                f"{build.line} needed a compile inside deferfuse.no_recompile(): {build.cause.text}. "
+                f"{build.line} needed a compile inside deferfuse.no_recompile(): "
+                f"{build.cause.text}. "
                 + (build.cause.cure or "Run the same work once before entering the scope.")
             )
         start = time.perf_counter()

@@ -46,6 +46,8 @@ class Recipe:
         ]
         self.unwanted = [place for place in self.places if place >= len(ranks)]
         self.places += [FLAGS] * self.has_flags
+        # One op, with no check, that takes all the region's inputs and makes all its values.
+        self.is_plain = len(graph.nodes) == 1 and not self.has_flags and self.inputs is None
         self._gathers = [
             (
                 dtype,
@@ -81,7 +83,7 @@ class Recipe:
         return not (words[positions] // units % sizes > last_starts).any()
 
     def vectors(self, region: Region) -> list[Buffer]:
-        """The region's numbers on the device. Most never change, and an upload costs as much as a launch."""
+        """The region's numbers on the device. They are kept: an upload costs as much as a launch."""
         data = region.numbers + region.offsets if self.moves else region.numbers
         vectors = self._uploads.get(data)
         if vectors is None:

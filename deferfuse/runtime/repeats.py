@@ -26,7 +26,7 @@ LONGEST_PERIOD = 65536
 
 @dataclass(frozen=True)
 class _Decision:
-    """Either look again at `checkpoint`, or cut after the tokens `lead` and then after each `group`."""
+    """Either look again at `checkpoint`, or cut after the tokens `lead` and after each `group`."""
 
     checkpoint: int = 0
     lead: bytes = b""

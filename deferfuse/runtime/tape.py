@@ -10,7 +10,7 @@ class Tape(Protocol):
     """The pending region of one door. The shim is one, and each `defer_and_fuse` block has one."""
 
     def cut(self, region_type: type[Region], queue: list[Region], first: int, /) -> bool:
-        """Append the pending region, if there is one, to `queue`. Its live values get ids from `first`."""
+        """Append the pending region, if any, to `queue`. Its live values get ids from `first`."""
 
     def counts(self) -> tuple[int, int]:
         """The ops ever recorded, and those pending."""

@@ -9,7 +9,7 @@ from jax._src.lib import xla_client
 
 from deferfuse.xla import client
 
-Buffer = jax.Array
+Buffer = Any  # a jax.Array on one device, with the methods that its public type leaves out
 DeviceError = jax.errors.JaxRuntimeError
 
 # Without these an upload on the CPU may share the host's memory, or read it later.
@@ -38,7 +38,7 @@ def upload(array: np.ndarray) -> Buffer:
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
     # np.asarray would keep a host copy alive for as long as the buffer.
-    array, _ = buffer._single_device_array_to_np_array_did_copy()  # type: ignore[attr-defined]
+    array, _ = buffer._single_device_array_to_np_array_did_copy()
     return np.asarray(array, order="C")
 
 

@@ -11,7 +11,7 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import buffers, client
+from deferfuse.xla import buffers, client, cpu_backend
 
 Module = Any
 Options = Mapping[str, bool | int | str]
@@ -19,17 +19,10 @@ Options = Mapping[str, bool | int | str]
 _consume = _jax.ExecuteResults.consume_with_handlers
 
 
-_CPU_OPTIONS: Options = {
-    # Without this pass an optimization barrier also stops fusion, which ops/views.py relies on.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    "xla_cpu_use_fusion_emitters": False,
-}
-
-
 def default_options() -> Options:
     # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
     options = {"xla_allow_excess_precision": False}
-    return {**options, **_CPU_OPTIONS} if client.platform() == "cpu" else options
+    return {**options, **cpu_backend.OPTIONS} if client.platform() == "cpu" else options
 
 
 def lower(
@@ -44,7 +37,8 @@ def lower(
     ):
         specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
-        module: Module = traced.lower().compiler_ir()
+        parameters = cpu_backend.LOWERING_PARAMETERS if client.platform() == "cpu" else None
+        module: Module = traced.lower(_private_parameters=parameters).compiler_ir()
     if donations:
         _mark_donations(module, donations)
     return module
@@ -53,7 +47,7 @@ def lower(
 def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
     # jit would pair donors with outputs by shape alone, and so swap equal-sized parameters around.
     with module.context:
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         attributes = [{named.name: named.attr for named in each} for each in main.arg_attrs]
         for argument, output in donations.items():
             attributes[argument]["tf.aliasing_output"] = ir.IntegerAttr.get(

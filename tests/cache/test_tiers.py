@@ -29,6 +29,7 @@ def run_with(monkeypatch):
     def run(*shared):
         monkeypatch.setattr(launcher.pool, "tiers", list(shared))
         monkeypatch.setattr(launcher.pool, "tier1", RecentlyUsed(2**30))
+        monkeypatch.setattr(launcher, "_plain", {})
         deferfuse.reset_stats()
         x = on_device(3)
         torch.testing.assert_close(x.exp().cpu(), x.cpu().exp())

@@ -16,7 +16,7 @@ from tests.support import finish, run_python, start_python
 
 @pytest.fixture
 def compiler(tmp_path):
-    """Stands in for the compiler: it notes its process, waits to be let go, and copies the real shim."""
+    """A compiler that notes its process, waits to be let go, and copies the real shim."""
     script = tmp_path / "compiler"
     script.write_text(
         f"#!{sys.executable}\nimport os, shutil, sys, time\n"

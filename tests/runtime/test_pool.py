@@ -59,6 +59,7 @@ def test_a_long_compile_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 
 def test_an_executable_evicted_from_tier_1_is_compiled_again(monkeypatch):
     monkeypatch.setattr(launcher.pool, "tier1", RecentlyUsed(1))
+    monkeypatch.setattr(launcher, "_plain", {})
     x = on_device(3)
     for op in (torch.sin, torch.cos, torch.sin):
         torch.testing.assert_close(op(x).cpu(), op(x.cpu()))

@@ -103,7 +103,8 @@ def test_a_checkpoint_opens_without_deferfuse(fused, tmp_path):
     torch.save(model.state_dict(), tmp_path / "model.pt")
     code = """
         import sys, torch
-        print(torch.load(sys.argv[1], map_location="cpu")["weight"].tolist(), "deferfuse" in sys.modules)
+        state = torch.load(sys.argv[1], map_location="cpu")
+        print(state["weight"].tolist(), "deferfuse" in sys.modules)
     """
     process = run_python(code, tmp_path / "model.pt", TORCH_DEVICE_BACKEND_AUTOLOAD=0)
     assert process.output == f"{model.weight.tolist()} False\n"
