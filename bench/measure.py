@@ -17,6 +17,9 @@ import numpy as np
 from bench.contenders import CONTENDERS
 from bench.workloads import WORKLOADS
 
+# One of these that cannot run a workload does not end the run.
+_RIVALS = ("compile", "graphs", "xla")
+
 
 @dataclass(frozen=True)
 class Conditions:
@@ -110,12 +113,18 @@ def measure(workload: str, contenders: list[str], conditions: Conditions) -> dic
 
         processes, cold, samples = {}, {}, {}
         for name in contenders:
-            processes[name] = start(name)
-            cold[name] = processes[name].ask("first")["seconds"]
-            samples[name] = processes[name].ask("warm_up")["sample"]
+            process = start(name)
+            try:
+                cold[name] = process.ask("first")["seconds"]
+                samples[name] = process.ask("warm_up")["sample"]
+                processes[name] = process
+            except RuntimeError as error:
+                if name not in _RIVALS:
+                    raise
+                print(f"Left out, since {error}", file=sys.stderr)
         _check(samples, WORKLOADS[workload].tolerance)
 
-        rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+        rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in processes}
         for _ in range(conditions.rounds):
             for name, process in processes.items():
                 # Thread pools spin for a while after their last task.

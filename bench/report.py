@@ -82,7 +82,7 @@ def verdict_table(verdicts: Sequence[Verdict]) -> str:
 
 def chart(results: Results, hardware: str) -> str:
     """Speed against native eager, as bars that grow from 1x on a logarithmic axis."""
-    middle, octave, top = 400, 62, 78
+    middle, octave, top = 420, 58, 78
     parts = []
     for workload, found in results.items():
         shown = [name for name in _COLOURS if name in found and "native" in found]
@@ -91,7 +91,7 @@ def chart(results: Results, hardware: str) -> str:
         )
         for name in shown:
             ratio = found["native"].median / found[name].median
-            end = middle + max(-3, min(5.3, math.log2(ratio))) * octave
+            end = middle + max(-4.1, min(5.3, math.log2(ratio))) * octave
             parts.append(
                 f'<rect x="{min(middle, end):.0f}" y="{top}" '
                 f'width="{abs(end - middle):.0f}" height="12" fill="{_COLOURS[name]}"/>'
@@ -112,7 +112,7 @@ def chart(results: Results, hardware: str) -> str:
         'font-family="sans-serif" font-size="13">'
         f'<rect width="780" height="{top}" fill="#fff"/>'
         '<text x="12" y="20" font-weight="bold">Speed against native eager PyTorch '
-        '(logarithmic; right of the line is faster)</text>'
+        "(logarithmic; right of the line is faster)</text>"
         f'<text x="12" y="38" fill="#556070">{escape(hardware)}</text>'
         f'<path d="M{middle} 72V{top - 6}" stroke="#1c2430"/>\n' + "\n".join(parts) + "\n</svg>\n"
     )

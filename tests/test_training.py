@@ -28,6 +28,15 @@ def test_fifty_gpt_steps_follow_the_cpu_and_stop_compiling(name):
     assert stats.launches == (47 if name == "fused" else stats.recorded_ops)
 
 
+def test_the_first_step_compiles_what_the_second_needs(fused):
+    model, x = models.resnet((3, 3)).to("tpu"), torch.randn(2, 3, 20, 20).to("tpu")
+    for _ in range(2):
+        model.zero_grad()
+        model(x).sum().backward()
+        torch.tpu.synchronize()
+    assert deferfuse.stats().compiles == 1
+
+
 def steps_of(model, loss_of, optimizer=None):
     optimizer, losses = optimizer or torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), []
     for _ in range(3):

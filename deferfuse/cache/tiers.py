@@ -45,8 +45,10 @@ class Tier:
         if not self._warned:
             self._warned = True
             detail = str(error) or "it did not answer in time"
-            message = (f"The tier {self.number} cache at {self.store.location} is not working, "
- f"and the run goes on without it: {detail}")
+            message = (
+                f"The tier {self.number} cache at {self.store.location} is not working, "
+                f"and the run goes on without it: {detail}"
+            )
             # Where warnings are errors, one must still not fail a compile.
             with contextlib.suppress(CacheWarning):
                 warnings.warn(message, CacheWarning, stacklevel=1)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +23,8 @@ Margins = list[tuple[int, int]]
 
 # Each tap of a depthwise kernel is one term of a fused loop, and costs time to compile.
 _MOST_TAPS = 49
+# Patches are worth making while they stay in the cache.
+_MOST_UNFOLDED_TAPS, _MOST_UNFOLDED = 9, 2**21
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Convolution:
             **self._options(image),
         )
 
-    def for_cpu(self, weight: Array) -> "Convolution":
+    def for_cpu(self, weight: Array, batch: int) -> "Convolution":
         taps, axes = (
             math.prod(self.kernel),
             zip(self.kernel, self.stride, self.dilation, strict=True),
@@ -103,6 +106,13 @@ class Convolution:
             return _Patchwise(**vars(self))
         if weight.shape[:2] == (self.groups, 1) and taps <= _MOST_TAPS:
             return _Depthwise(**vars(self))
+        unfolded = batch * math.prod(self.output) * weight.shape[1] * taps
+        if (
+            self.groups == 1
+            and taps <= _MOST_UNFOLDED_TAPS
+            and unfolded <= max(_MOST_UNFOLDED, weight.size)
+        ):
+            return _Unfolded(**vars(self))
         # A first layer has many taps and few channels, whose products are too thin to pay.
         is_thin = self.groups == 1 and 4 * weight.shape[1] < taps
         return self if is_thin else _TapByTap(**vars(self))
@@ -141,6 +151,42 @@ class _TapByTap(Convolution):
         taps = np.array(list(np.ndindex(self.kernel))) * self.dilation
         products = lax.map(product, np.pad(taps, [(0, 0), (2, 1)]).astype(INT32))
         return jnp.moveaxis(products, 0, -1).reshape(output.shape[1], -1, *self.kernel)
+
+
+class _Unfolded(Convolution):
+    """Small images as one product with their patches, which leaves the weight as it lies.
+
+    XLA's convolution transposes the weight at each call, and is fifty times as slow once the
+    kernel is larger than the image.
+    """
+
+    def _patches(self, image: Array) -> Array:
+        """A row for each channel and tap, of the batch's windows."""
+        padded = lax.optimization_barrier(_padded(image.swapaxes(0, 1), self._margins))
+        spans = np.array([*padded.shape[:2], *_spans(self.output, self.stride)])
+        starts = [
+            [0, 0, *np.multiply(tap, self.dilation).tolist()] for tap in np.ndindex(self.kernel)
+        ]
+        taps = [lax.slice(padded, at, (at + spans).tolist(), (1, 1, *self.stride)) for at in starts]
+        return jnp.stack(taps, 1).reshape(image.shape[1] * len(taps), -1)
+
+    def outputs(self, image: Array, weight: Array) -> Array:
+        rows = jnp.matmul(lax.collapse(weight, 1), self._patches(image), **self._options(image))
+        return rows.reshape(len(weight), len(image), *self.output).swapaxes(0, 1)
+
+    def images(self, output: Array, weight: Array) -> Array:
+        if not jnp.issubdtype(output.dtype, jnp.inexact):
+            return super().images(output, weight)  # integers cannot be differentiated
+        rows = lax.collapse(output.swapaxes(0, 1), 1)
+        patches = jnp.matmul(lax.collapse(weight, 1).T, rows, **self._options(output))
+        image = jnp.zeros((len(output), weight.shape[1], *self.image), patches.dtype)
+        result: Array = jax.vjp(self._patches, image)[1](patches)[0]
+        return result
+
+    def weights(self, image: Array, output: Array) -> Array:
+        rows = lax.collapse(output.swapaxes(0, 1), 1)
+        products = jnp.matmul(rows, self._patches(image).T, **self._options(image))
+        return products.reshape(len(rows), -1, *self.kernel)
 
 
 class _Patchwise(Convolution):

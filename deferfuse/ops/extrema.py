@@ -5,29 +5,20 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from deferfuse.ops import dtypes
 from deferfuse.ops.reductions import Dims, reduced_axes
 from deferfuse.ops.registry import aten, lowering
 from deferfuse.ops.selections import index_dtype
 from deferfuse.ops.sizes import axis_of
 
 
-def extreme(reduce: Callable[..., Array], array: Array, axes: tuple[int, ...]) -> Array:
-    """`jnp.max` or `jnp.min`, with `axes` kept. XLA's CPU kernel for large arrays loses NaNs."""
-    found = reduce(array, axes, keepdims=True)
-    if not dtypes.is_floating(array.dtype):
-        return found
-    return jnp.where(jnp.isnan(array).any(axes, keepdims=True), jnp.nan, found)
-
-
 @lowering(aten.amax, aten.max.default)
 def amax(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return extreme(jnp.max, array, reduced_axes(array, dims))
+    return jnp.max(array, reduced_axes(array, dims), keepdims=True)
 
 
 @lowering(aten.amin, aten.min.default)
 def amin(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
-    return extreme(jnp.min, array, reduced_axes(array, dims))
+    return jnp.min(array, reduced_axes(array, dims), keepdims=True)
 
 
 @lowering(aten.aminmax)

@@ -9,11 +9,9 @@ from jax import Array, lax
 
 from deferfuse.ops.dtypes import BOOL, INT32, INT64, cast, computation_dtype, widen
 from deferfuse.ops.registry import aten, lowering
-from deferfuse.xla.client import platform
 
 # Ints, as the defaults are, cost no multiplication. A beta of 0.0 is found at run time.
 _PLAIN_FACTORS = {"beta": (0, 1), "alpha": (1,)}
-_WORTH_TRANSPOSING = 64
 
 Factor = Array | int
 
@@ -36,9 +34,6 @@ def matrix_product(left: Array, right: Array, *, precision: str) -> Array:
         precision=precision,
         preferred_element_type=computation_dtype(left.dtype),
     )
-    if platform() == "cpu" and left.ndim == 2 and min(left.shape) >= _WORTH_TRANSPOSING:
-        # A transpose folded into the left operand sends XLA to a kernel that is up to half as fast.
-        left = lax.optimization_barrier(left)
     if left.dtype != INT64:
         return product(left, right)
     # The TPU compiler refuses a dot of int64.

@@ -115,8 +115,7 @@ def _peaks_of_slices(source: Array, axes: Sequence[_Axis]) -> tuple[Array, Array
 def _peaks_along(values: Array, indices: Array, axis: int) -> tuple[Array, Array]:
     peak = jnp.max(values, axis, keepdims=True)
     claim, peak = jnp.min(_claims(values, indices, peak), axis), peak.squeeze(axis)
-    # XLA's CPU backend may skip NaN in a large reduction.
-    return jnp.where(claim < 0, jnp.nan, peak) if is_floating(peak.dtype) else peak, _claimed(claim)
+    return peak, _claimed(claim)
 
 
 def _peaks_of_windows(source: Array, windows: Sequence[np.ndarray]) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import UNINITIALIZED, Node
 from deferfuse.ops import dtypes, views
 from deferfuse.ops.registry import Lowering
+from deferfuse.xla.client import platform
 
 # Sets the draws of one plan's steps apart.
 _STEP_SPACING = 0x9E3779B9
@@ -161,6 +162,16 @@ def has_flags(program: Program) -> bool:
     return len(program.nodes) > 1 or program.nodes[0].plan.checked
 
 
+def _updates_read_later(program: Program) -> set[int]:
+    """Results that take a donated buffer and that later ops read, such as Adam's moments.
+
+    XLA's CPU backend would compute them again for each reader, from a copy of the old buffer.
+    """
+    outputs = list(program.outputs)
+    read = {operand for node in program.nodes for operand in node.operands}
+    return read & {outputs[position] for position in program.donations.values()}
+
+
 class ProgramFunction:
     """A program as a function of its arguments. Calling it fills in `checks`."""
 
@@ -191,6 +202,7 @@ class ProgramFunction:
             for index, word in enumerate(members)
         }
         failures: list[Array] = []
+        settled = _updates_read_later(program) if platform() == "cpu" else set()
         for index, node in enumerate(program.nodes):
             function = self._function(node)
             reads = [values[operand] for operand in node.operands]
@@ -202,7 +214,8 @@ class ProgramFunction:
                 raise CompileError(
                     f"{node.plan.name} at {node.plan.line} could not be lowered: {error}"
                 ) from error
-            values.update(zip(node.values, results, strict=True))
+            for value, result in zip(node.values, results, strict=True):
+                values[value] = lax.optimization_barrier(result) if value in settled else result
             failures += failed
             self.checks += [Check(index, *meaning) for meaning in function.meanings]
         outputs = tuple(values[value] for value in program.outputs)

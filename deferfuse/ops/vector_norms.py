@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
-from deferfuse.ops.extrema import extreme
 from deferfuse.ops.reductions import Dims, reduced_axes, squared_magnitude
 from deferfuse.ops.registry import aten, lowering
 
@@ -29,7 +28,7 @@ def norm_over(array: Array, order: float, axes: tuple[int, ...]) -> Array:
         return jnp.abs(array)  # whose square might overflow
     if math.isinf(order):
         reduce = partial(jnp.max, initial=0) if order > 0 else partial(jnp.min, initial=math.inf)
-        return extreme(reduce, jnp.abs(array), axes)
+        return reduce(jnp.abs(array), axes, keepdims=True)
     powers = _power_sum(array, order, axes)
     return powers if order == 1 else lax.sqrt(powers) if order == 2 else powers ** (1 / order)
 

@@ -37,7 +37,11 @@ def _local() -> int:
 
 
 def _set_local(value: int) -> None:
-    torch._C._stash_obj_in_tls(_KEY, value)
+    # The shim looks the key up for every op, and that is quickest when there is none.
+    if value == _UNSET and hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._remove_obj_from_tls(_KEY)
+    else:
+        torch._C._stash_obj_in_tls(_KEY, value)
 
 
 def _store(mode: EagerMode) -> EagerMode:

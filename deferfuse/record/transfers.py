@@ -1,5 +1,6 @@
 """Copies between CPU tensors and `tpu` tensors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,13 @@ def base_of(tensor: torch.Tensor) -> ArrayType:
     shape, dtype, _, _ = shim.inspect(tensor)
     if dtype in FROM_TORCH:
         return ArrayType(tuple(shape), FROM_TORCH[dtype])
-    return ArrayType((tensor.untyped_storage().nbytes(),), BYTE)
+    return ArrayType((math.prod(shape) * dtype.itemsize,), BYTE)
 
 
 def check_bounds(tensor: torch.Tensor) -> None:
     needed = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.itemsize
-    if tensor.numel() and needed > (size := tensor.untyped_storage().nbytes()):
+    # A Python object for the storage would keep autograd from adding into it, on this call alone.
+    if tensor.numel() and needed > (size := base_of(tensor).nbytes):
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, "
             f"but its storage has {size}."
@@ -96,7 +98,7 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
     """Cut a small view out on the device, rather than send its whole storage to the host."""
-    size = tensor.untyped_storage().nbytes()
+    size = base_of(tensor).nbytes
     small = size > 2**20 and size > 4 * tensor.nbytes and tensor.dtype in FROM_TORCH
     return tensor.clone() if small and client.platform() != "cpu" else tensor
 

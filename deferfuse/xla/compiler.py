@@ -89,6 +89,8 @@ class Executable:
     def compile(
         cls, module: Module, options: Options, results: Sequence[ArrayType]
     ) -> "Executable":
+        if client.platform() == "cpu":
+            options = {**options, **cpu_backend.options_for(module)}
         device = client.device()
         devices = xla_client.DeviceList((device,))
         return cls(

@@ -8,21 +8,43 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo
 
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 OPTIONS: dict[str, bool | int | str] = {
     # Without the first pass, an optimization barrier also stops fusion. The second makes every
     # reduction twice as slow for the sake of long sums, which `_sum` splits instead.
     "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
-    # The library's fused reductions drop NaN from max, and drop casts to narrower floats.
-    "xla_cpu_experimental_ynn_fusion_type": (
-        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-    ),
-    
+    # The YNN library's fused reductions drop NaN from max, and drop casts to narrower floats.
+    _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
 }
+# In multiplications. From here the library's products are faster than Eigen's, by a quarter.
+_LARGE_PRODUCT = 2**27
 
 # A running float32 sum of more terms than this drifts out of PyTorch's tolerance.
 _LONGEST_SUM, _PIECE = 1024, 256
 _ROWS, _CACHED = 8, 2**14
+
+
+def options_for(module: Any) -> dict[str, str]:
+    """What to add to OPTIONS for this program. It follows from the program, and so from the key."""
+    sizes = [0]
+
+    def measure(operation: Any) -> Any:
+        if operation.name == "stablehlo.dot_general":
+            numbers = hlo.DotDimensionNumbers(operation.attributes["dot_dimension_numbers"])
+            depth = [
+                operation.operands[0].type.shape[axis]
+                for axis in numbers.lhs_contracting_dimensions
+            ]
+            sizes.append(math.prod([*operation.results[0].type.shape, *depth]))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(measure)
+    if max(sizes) < _LARGE_PRODUCT:
+        return {}
+    return {_LIBRARY: f"{OPTIONS[_LIBRARY]},LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 def _running_sum(array: Array, axes: Sequence[int]) -> Array:

@@ -37,14 +37,20 @@ struct Plan {
   bool random, checked, repeatable;
 };
 
+constexpr uint64_t kSpread = 0x9E3779B97F4A7C15ull;
+
 inline uint64_t mix(uint64_t hash, uint64_t word) {
-  return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ull, 29);
+  return std::rotl((hash ^ word) * kSpread, 29);
 }
 
-struct HashWords {
-  size_t operator()(const Words& words) const {
+// Its push_back is inlined, where std::vector's is not.
+using Signature = c10::SmallVector<int64_t, 32>;
+
+struct HashSignature {
+  size_t operator()(const Signature& words) const {
     uint64_t hash = 0;
-    for (int64_t word : words) hash = mix(hash, word);
+    // Unlike in `mix`, no multiplication waits for the one before.
+    for (int64_t word : words) hash = std::rotl(hash, 7) + word * kSpread;
     return hash;
   }
 };
@@ -57,7 +63,7 @@ struct Operator {
 };
 
 // All guarded by the tape's lock.
-inline auto& plans = *new std::unordered_map<Words, std::shared_ptr<const Plan>, HashWords>;
+inline auto& plans = *new std::unordered_map<Signature, std::shared_ptr<const Plan>, HashSignature>;
 inline std::vector<double> landmarks;
 inline uint64_t calls = 0;
 
@@ -77,12 +83,12 @@ inline Mode current_mode() {
 
 // One call's signature and operands. deferfuse/record/signature.py draws the same distinctions.
 struct Call {
-  Words signature;
+  Signature signature;
   c10::SmallVector<Cell*, 8> operands;
   c10::SmallVector<const c10::TensorImpl*, 8> tensors;
   bool plain, aliased, differentiable;
 
-  void put(int64_t word) { signature.push_back(word); }
+  C10_ALWAYS_INLINE void put(int64_t word) { signature.push_back(word); }
   void put(c10::IntArrayRef words) {
     put(words.size());
     for (int64_t word : words) put(word);
@@ -347,7 +353,7 @@ class Kernel {
   const Mode mode;
   std::span<c10::IValue> arguments;
   std::shared_ptr<const Plan> plan;
-  Words signature;
+  Signature signature;
   c10::SmallVector<at::Tensor, 4> fresh;
   int64_t line = -1;
   Cue cue = kNone;
