@@ -153,6 +153,12 @@ def _resnet(weights: Weights, x: Array) -> Array:
     def convolution(name: str, x: Array, stride: int) -> Array:
         kernel = weights[f"{name}.0.weight"]
         padding = [(kernel.shape[-1] // 2,) * 2] * 2
+        if min(x.shape[1:3]) // stride < kernel.shape[-1]:
+            # XLA would swap a kernel with a smaller image, and take fifty times as long.
+            x, rows = jnp.pad(x, [(0, 0), *padding, (0, 0)]), x.shape[1]
+            taps = [x[:, i : i + rows : stride, j : j + rows : stride] for i, j in np.ndindex(3, 3)]
+            x = lax.collapse(jnp.stack(taps, -1), 3) @ lax.collapse(kernel, 1).T
+            return _norm(weights, f"{name}.1", x, (0, 1, 2))
         x = lax.conv_general_dilated(
             x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "OIHW", "NHWC")
         )

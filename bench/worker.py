@@ -20,16 +20,16 @@ WARM_UP_STEPS = 4
 _SAMPLE = 256
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def _trim() -> int:
+def trim() -> int:
     """Give back what the allocator only keeps, and start a new peak."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return _resident_bytes("VmRSS")
+    return resident_bytes("VmRSS")
 
 
 class Worker:
@@ -37,9 +37,9 @@ class Worker:
         self.runner = runner
         self.finish = runner.read if reads_result else runner.wait
         torch.manual_seed(0)
-        self.idle_bytes = _trim()
+        self.idle_bytes = trim()
         self.step = runner.make_step()
-        self.idle_bytes = min(self.idle_bytes, _trim())
+        self.idle_bytes = min(self.idle_bytes, trim())
 
     def _timed_step(self) -> tuple[float, float]:
         """Seconds until the program returns, and until its result is there."""
@@ -76,10 +76,10 @@ class Worker:
 
     def memory(self) -> dict[str, Any]:
         """On the CPU: what the process has grown by, so compiled code counts too."""
-        _trim()
+        trim()
         self._timed_step()
         peak = self.runner.peak_device_bytes
-        return {"bytes": peak() if peak else _resident_bytes("VmHWM") - self.idle_bytes}
+        return {"bytes": peak() if peak else resident_bytes("VmHWM") - self.idle_bytes}
 
 
 def main() -> None:

@@ -122,4 +122,5 @@ def difference_from_nearest(program: Program, earlier: Iterable[Program]) -> Dif
 
 
 def _is_comparable(old: Program, new: Program) -> bool:
-    return len(old.nodes) <= 2 * len(new.nodes) and len(new.nodes) <= 2 * len(old.nodes)
+    shorter, longer = sorted((len(old.nodes), len(new.nodes)))
+    return longer < 2 * shorter

@@ -40,7 +40,7 @@ def greater_or_equal(left: Array, right: Array) -> Array:
 
 @elementwise(aten.maximum, aten.clamp_min, promotion="compare")
 def maximum(left: Array, right: Array) -> Array:
-    # XLA's own maximum drops NaN once it is fused into a large reduction on the CPU.
+    # Written out, so that NaN and the sign of a zero come through as they do on the CPU.
     return jnp.where((left < right) | (right != right), right, left)
 
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ def start() -> None:
     launcher.pool.configure()
     client.device()
     ops.load()
+    # JAX warns at every fork, such as a DataLoader's. A child that uses the device gets an error.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
     register_optimizer_step_post_hook(_after_optimizer_step)
     atexit.register(_before_exit)
     # Clients of object stores need executors, which close before `atexit` handlers run.

@@ -49,7 +49,7 @@ def test_channels_last_is_kept(name):
 
 @pytest.mark.parametrize("name", ["depthwise", "overpadded", "transposed"])
 def test_form_for_other_platforms(name, monkeypatch):
-    monkeypatch.setattr(Convolution, "for_cpu", lambda self, weight: self)
+    monkeypatch.setattr(Convolution, "for_cpu", lambda self, weight, batch: self)
     function, source, weight, options = FORMS[name]
     # A batch size that no other test has, so that no executable is reused.
     inputs = whole_numbers(3, *source[1:]), whole_numbers(*weight)
@@ -82,7 +82,8 @@ def test_patches_fold_back():
 
 def test_training_step_has_no_float64_arrays():
     model = nn.Sequential(
-        nn.Conv2d(4, 4, 3),
+        nn.Conv2d(4, 4, 5, padding=1),
+        nn.Conv2d(4, 4, 3, padding=1),
         nn.BatchNorm2d(4),
         nn.MaxPool2d(3, 2, 1),
         nn.Upsample(size=7, mode="bicubic"),

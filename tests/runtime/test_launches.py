@@ -183,3 +183,30 @@ def test_thousands_of_dependent_ops_need_no_recursion(fused):
         return state
 
     assert_matches_cpu(program)
+
+
+def test_programs_that_differ_only_in_wiring_stay_apart(mode):
+    def program(device):
+        inputs = [torch.randn(4).to(device) for _ in range(3)]
+        orders = [(0, 1, 2), (1, 2, 0), (2, 2, 0), (0, 1, 1)]
+        return [(inputs[a] * inputs[b] - inputs[c]).cpu() for a, b, c in orders]
+
+    assert_matches_cpu(program)
+
+
+def test_tensors_made_from_one_number_are_independent(mode):
+    def program(device):
+        pairs = [[torch.tensor(5, device=device) for _ in range(2)] for _ in range(2)]
+        return [(first.add_(1).item(), second.item()) for first, second in pairs]
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fusing_rounds_as_op_by_op_does(mode, dtype):
+    def program(device):
+        x = (1 + torch.arange(6) / 2**13).to(device)
+        narrow = x.to(dtype)
+        return x - narrow.float(), (narrow + 256) - 256, narrow * torch.tensor(0.5).to(device)
+
+    assert_matches_cpu(program, rtol=0, atol=0)

@@ -1,0 +1,120 @@
+"""How time and memory grow with the work, and what imports and run-time checks cost.
+
+Each figure is a ratio of two measurements in one run: `python -m bench.scaling`.
+"""
+
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+
+from bench import models, report
+from bench.targets import Verdict
+from bench.worker import resident_bytes, trim
+from bench.workloads import Setting, training
+
+
+def _seconds(function: Callable[[], object], repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        torch.tpu.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _start() -> int:
+    """Return the memory of a process that has compiled something, and is idle."""
+    torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
+    _seconds(_mlp_step(1))
+    return trim()
+
+
+def _mlp_step(layers: int) -> Callable[[], torch.Tensor]:
+    batches = [(torch.randn(32, 128), torch.randint(10, (32,)))]
+    return training(lambda: (models.mlp(128, layers), batches))(Setting("tpu"))
+
+
+def layers(count: int) -> tuple[float, float, float]:
+    """The first step's seconds, a later step's, and the memory."""
+    idle, step = _start(), _mlp_step(count)
+    first = _seconds(step)
+    _seconds(step, 3)
+    return first, _seconds(step, 50), trim() - idle
+
+
+def steps(count: int) -> tuple[float, float]:
+    """The seconds of a loop that never reads, and the whole process's peak memory."""
+    _start()
+    step = _mlp_step(3)
+    _seconds(step, 3)
+    trim()
+    return _seconds(lambda: [step() is None for _ in range(count)]), resident_bytes("VmHWM")
+
+
+def unrepeated(count: int) -> tuple[float, float]:
+    """The seconds and the memory for ops with no repeat, compiles included."""
+    idle, x = _start(), torch.rand(8).to("tpu")
+    ops = random.Random(0).choices([torch.add, torch.sub, torch.mul], k=count)
+
+    def run() -> None:
+        y = x
+        for op in ops:
+            y = op(y, x)
+        y.cpu()
+
+    return _seconds(run), resident_bytes("VmHWM") - idle
+
+
+def lookups(checked: bool) -> tuple[float]:
+    """The seconds of a look-up of 4,096 rows, with the check of its indices or without."""
+    from deferfuse.ops import tracing
+
+    _start()
+    if not checked:
+        tracing._PlanRun.require = lambda *_: None
+    table, ids = torch.randn(50257, 256).to("tpu"), torch.randint(50257, (8, 512)).to("tpu")
+    return (_seconds(lambda: torch.nn.functional.embedding(ids, table).sum().item(), 1000),)
+
+
+def _import_share() -> float:
+    """The time of `import torch`, against that of the same import less deferfuse's part."""
+    command = [sys.executable, "-X", "importtime", "-c", "import torch"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    taken = {line.split("|")[2].strip(): line.split("|")[1] for line in lines if "|" in line}
+    return int(taken["torch"]) / (int(taken["torch"]) - int(taken["deferfuse"]))
+
+
+def _ratios(function: Callable[[Any], tuple[float, ...]], less: Any, more: Any) -> list[float]:
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as processes:
+        below, above = processes.map(function, (less, more))
+    return [large / small for small, large in zip(below, above, strict=True)]
+
+
+def _verdicts() -> Iterator[Verdict]:
+    first, later, memory = _ratios(layers, 4, 40)
+    yield Verdict("40 layers against 4: the first step", first, at_most=10)
+    yield Verdict("40 layers against 4: a later step", later, at_most=10)
+    yield Verdict("40 layers against 4: memory", memory, at_most=10)
+    seconds, memory = _ratios(steps, 1000, 10_000)
+    yield Verdict("10,000 steps against 1,000: time", seconds, at_most=10.5)
+    yield Verdict("10,000 steps against 1,000: peak memory", memory, at_most=1.02)
+    seconds, memory = _ratios(unrepeated, 10_000, 100_000)
+    yield Verdict("100,000 ops with no repeat against 10,000: time", seconds, at_most=10.5)
+    yield Verdict("100,000 ops with no repeat against 10,000: peak memory", memory, at_most=10)
+    (seconds,) = _ratios(lookups, False, True)
+    yield Verdict("An embedding with its index check against one without", seconds, at_most=1.1)
+    share = statistics.median(_import_share() for _ in range(3))
+    yield Verdict("`import torch` with autoload against without", share, at_most=1.1)
+
+
+if __name__ == "__main__":
+    print(report.verdict_table(list(_verdicts())))
