@@ -1,4 +1,4 @@
-"""What `import torch` calls. It stands outside the package, since importing that takes the device."""
+"""What `import torch` calls. It is outside the package, since importing that takes the device."""
 
 import os
 import warnings

@@ -62,8 +62,9 @@ def test_the_counts_and_the_variables():
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    with torch.tpu.set_eager_mode(torch.tpu.eager_mode):
-        exec("\n".join(blocks), {})
+    # The README changes the global mode, and this puts it back.
+    monkeypatch.setattr(torch.tpu, "eager_mode", torch.tpu.eager_mode)
+    exec("\n".join(blocks), {})
     assert deferfuse.stats().launches and not deferfuse.stats().fallbacks
 
 

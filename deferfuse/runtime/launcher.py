@@ -61,7 +61,7 @@ class Launcher:
             self.advance(wait or self.pool.forbidden > 0)
 
     def launch_op(self, tape: Tape) -> None:
-        """`materialize` for Strict mode, whose general path would cost twice what the launch does."""
+        """`materialize` for Strict mode, where the general path costs as much as the launch."""
         with self.lock:
             queue, table = self.queue, self.buffers
             if tape.cut(Region, queue, next(self.ids)):

@@ -83,7 +83,7 @@ class Recipe:
         return not (words[positions] // units % sizes > last_starts).any()
 
     def vectors(self, region: Region) -> list[Buffer]:
-        """The region's numbers on the device. They are kept: an upload costs as much as a launch."""
+        """The region's numbers on the device. They are kept, as an upload costs a launch."""
         data = region.numbers + region.offsets if self.moves else region.numbers
         vectors = self._uploads.get(data)
         if vectors is None:

@@ -1,4 +1,4 @@
-"""Large reductions, which XLA's CPU backend gets wrong under its default options or without them."""
+"""Large reductions, which XLA's CPU backend gets wrong unless it is told how."""
 
 import pytest
 import torch

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.book import RecipeBook
+from deferfuse.runtime.launcher import launcher
 from tests.support import assert_matches_cpu, on_device
 
 
