@@ -10,9 +10,7 @@ from deferfuse.cache.key import CacheKey
 FORMAT_VERSION = 1
 SUFFIX = ".deferfuse"
 # An entry, or the lock or half-written file that goes with one. Nothing else is ever deleted.
-OWN_FILE = re.compile(
-    r"[0-9a-f]{16}(-[0-9a-f]{16}){2}\.deferfuse(?P<helper>\.lock|\.\w+\.partial)?"
-)
+OWN_FILE = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16}){2}\.deferfuse(\.lock|\.\w+\.partial)?")
 
 _MAGIC = b"DEFERFUS"
 _HEADER = struct.Struct("<8sI3qQ16s")  # magic, format version, key, length, checksum

@@ -92,6 +92,15 @@ def test_a_loaded_tensor_is_not_converted_from_bytes_at_each_use(fused):
     assert "bitcast" not in deferfuse.stablehlo(loaded + 1)
 
 
+def test_swapping_a_storages_bytes(fused):
+    def program(device):
+        x = torch.arange(4, dtype=torch.int32).to(device) + 1
+        x.untyped_storage().byteswap(torch.int32)
+        return x + 0
+
+    assert_matches_cpu(program)
+
+
 def test_pickle(fused):
     x = on_device(2, 3).t() * 2
     twin = pickle.loads(pickle.dumps(x))
