@@ -1,6 +1,8 @@
 """Catches the reads of CPU memory that never reach a dispatch mode."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -44,9 +46,20 @@ _READING_INTEGERS = frozenset(
         *("lstm", "gru", "rnn_tanh", "rnn_relu"),
     }
 )
-# A mode is off while it handles a call, and these run the user's hooks.
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+_backward_of: ContextVar["HostReads | None"] = ContextVar("backward_of", default=None)
+_run_backward = torch.autograd._engine_run_backward
+
+
+def _run_backward_watched(*arguments: Any, **keywords: Any) -> Any:
+    """A mode is off while it handles a call, but a backward pass runs the user's hooks."""
+    mode = _backward_of.get()
+    with nullcontext() if mode is None else mode:
+        return _run_backward(*arguments, **keywords)
+
+
+torch.autograd._engine_run_backward = _run_backward_watched
 
 
 class HostReads(TorchFunctionMode):
@@ -68,9 +81,12 @@ class HostReads(TorchFunctionMode):
             if name == "__repr__":
                 with torch._C._DisableTorchDispatch():
                     return func(*args, **kwargs)
-        elif _redispatch is not None and func in _BACKWARD:
-            with self:
-                return _redispatch(func, types, args, kwargs)
+        elif func in _BACKWARD:
+            token = _backward_of.set(self)
+            try:
+                return func(*args, **kwargs)
+            finally:
+                _backward_of.reset(token)
         return func(*args, **kwargs)
 
     def _prepare(self, name: str, arguments: list[Any]) -> None:
