@@ -22,6 +22,7 @@ bench: $(VENV)/.test
 	$(BIN)/python -m bench
 
 sweep: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m long
 	$(BIN)/python -m tests.opinfo
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m tests.models --pretrained

@@ -63,6 +63,8 @@ class Rule(Protocol):
     @property
     def fuses(self) -> bool: ...
     @property
+    def effect(self) -> bool: ...
+    @property
     def needs(self) -> frozenset[str]: ...
 
 
@@ -144,6 +146,7 @@ class Plan:
         self.line = line  # where the plan was first needed
         self.random = any("seed" in step.rule.needs for step in steps)
         self.checked = any("require" in step.rule.needs for step in steps)
+        self.has_effect = any(step.rule.effect for step in steps)
         self.word_count = len(slots) + SEED_WORDS * self.random
         fuses = not offset_views and all(step.rule.fuses for step in steps)
         self.weight = LIGHT if fuses else HEAVY

@@ -62,6 +62,10 @@ class Program:
                 vectors.setdefault(word.dtype, []).append(word)
         return vectors
 
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.plan.has_effect for node in self.nodes)
+
     @property
     def argument_types(self) -> list[ArrayType]:
         vectors = [ArrayType((len(words),), dtype) for dtype, words in self.vectors.items()]

@@ -9,11 +9,11 @@ from deferfuse.graph.region import FIRST_INPUT, Node
 
 
 def needed_nodes(nodes: Sequence[Node], live: Collection[int]) -> list[Node]:
-    """The nodes that a live value depends on, in their order."""
+    """The nodes that a live value or a side effect depends on, in their order."""
     needed = set(live)
     kept = []
     for node in reversed(nodes):
-        if not needed.isdisjoint(node.values):
+        if node.plan.has_effect or not needed.isdisjoint(node.values):
             kept.append(node)
             needed.update(node.operands)
     return kept[::-1]

@@ -54,6 +54,8 @@ class Lowering:
     infer_on_meta: bool = False
     # Each result element needs only the same element of each operand.
     fuses: bool = False
+    # The op acts beyond its results, as a collective does, and so is never dropped.
+    effect: bool = False
     # Operands are cast to their common dtype first: "common", "float" or "compare".
     promotion: str | None = None
     needs: frozenset[str] = frozenset()

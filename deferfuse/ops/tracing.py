@@ -159,7 +159,7 @@ class _PlanFunction:
 
 def has_flags(program: Program) -> bool:
     """Whether the executable's last result is its flags. They also tell when it is done."""
-    return len(program.nodes) > 1 or program.nodes[0].plan.checked
+    return len(program.nodes) > 1 or program.nodes[0].plan.checked or program.has_effect
 
 
 def _updates_read_later(program: Program) -> set[int]:

@@ -61,6 +61,8 @@ def _nearly_serves(earlier: Program, exact: Program, graph: Graph) -> bool:
 
 
 def _program_for(graph: Graph, family: _Family) -> Program:
+    if any(node.plan.has_effect for node in graph.nodes):
+        return analyze(graph.nodes, graph.live, graph.consumed, family.offsets)
     if len(family.programs) >= _MOST_VARIANTS and len(graph.nodes) > 1:
         return analyze(graph.nodes, family.live, family.consumed, family.offsets)
     exact = analyze(graph.nodes, graph.live, graph.consumed, family.offsets)
