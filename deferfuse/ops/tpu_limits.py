@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 
 from deferfuse.ops.registry import Arguments
-from deferfuse.xla.client import platform
+from deferfuse.xla.client import planning_platform
 
 DOUBLES = (torch.float64, torch.complex128)
 
 
 def off_tpu(arguments: Arguments) -> bool:
-    return platform() != "tpu"
+    return planning_platform() != "tpu"
 
 
 def off_tpu_for(*refused: torch.dtype) -> Callable[[Arguments], bool]:

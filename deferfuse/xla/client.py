@@ -1,10 +1,13 @@
 """Chooses the platform, and describes the device that it supplies."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import logging
 import os
 import platform as host
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from jax._src import hardware_utils
 
 from deferfuse import config
 from deferfuse.errors import DeviceUnavailableError
+from deferfuse.xla import targets
 
 logger = logging.getLogger("deferfuse")
 
@@ -25,13 +29,15 @@ _CURES = {
 }
 
 
-def tpu_chip_count() -> int:
-    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+_aim: ContextVar[Any] = ContextVar("aim", default=None)
+_plans_follow_a_tpu = False
 
 
 def _open(platform: str) -> Any:
     try:
-        return jax.local_devices(backend=platform)[0]
+        # JAX starts all its backends at once, and so loads libtpu wherever it is installed.
+        with contextlib.nullcontext() if targets.tpu_chip_count() else targets.without_a_chip():
+            return jax.local_devices(backend=platform)[0]
     except (RuntimeError, AssertionError) as error:
         raise DeviceUnavailableError(
             f"The {platform} platform is not available: {error}\n{_CURES[platform]} "
@@ -41,9 +47,7 @@ def _open(platform: str) -> Any:
 
 def _discover() -> tuple[str, Any]:
     chosen = config.platform()
-    chips = tpu_chip_count()
-    if not chips:
-        config.keep_libtpu_offline()
+    chips = targets.tpu_chip_count()
     if chosen == "tpu" and not chips:
         raise DeviceUnavailableError(
             "DEFERFUSE_PLATFORM=tpu, but this machine has no TPU chip. "
@@ -76,15 +80,45 @@ def _opened() -> tuple[str, Any]:
 
 def platform() -> str:
     """`tpu`, `cuda` or `cpu`."""
-    return _opened()[0]
+    return _opened()[0] if _aim.get() is None else "tpu"
 
 
 def device() -> Any:
-    return _opened()[1]
+    return _aim.get() or _opened()[1]
+
+
+@contextlib.contextmanager
+def aiming_at(target: str | Any) -> Iterator[None]:
+    """On this thread, lower for a TPU that is not here: a target's name, or one of its devices.
+
+    Nothing may be recorded, uploaded or launched inside.
+    """
+    _opened()
+    token = _aim.set(targets.devices(target)[0] if isinstance(target, str) else target)
+    try:
+        yield
+    finally:
+        _aim.reset(token)
+
+
+def planning_platform() -> str:
+    """The platform whose limits new plans obey. `deferfuse check` runs a TPU's plans locally."""
+    return "tpu" if _plans_follow_a_tpu else _opened()[0]
+
+
+def plan_for_a_tpu(wanted: bool) -> None:
+    """Plans that were made before this are kept, so the caller forgets them."""
+    global _plans_follow_a_tpu
+    _plans_follow_a_tpu = wanted
+
+
+def total_memory() -> int:
+    chip = _aim.get()
+    return _local_memory() if chip is None else int(chip.device_memory_bytes_limit)
 
 
 @cache
-def total_memory() -> int:
+def _local_memory() -> int:
     statistics = device().memory_stats()
     if statistics:
         return int(statistics["bytes_limit"])
