@@ -23,6 +23,11 @@ _BANDS, _NARROWEST_BAND = 4, 128
 Arrays = list[Array]
 
 
+def _is_static(*arrays: Array) -> bool:
+    """A symbolic size cannot be compared, so such a call is one pass of one band."""
+    return all(isinstance(size, int) for each in arrays for size in each.shape)
+
+
 def _by_key_head(array: Array, key: Array) -> Array:
     """Stack the rows of the query heads that share a key head, so that no key is repeated."""
     return array.reshape(*key.shape[:2], -1, array.shape[-1])
@@ -58,13 +63,14 @@ class _Attention:
     ) -> Iterator[tuple[Array, Array, Array, Arrays]]:
         """Each band's scores, keys and values, and its rows of `by_query`, led by the queries."""
         length = by_query[0].shape[2]
-        is_cut = self.causal and mask is None and length >= 2 * _NARROWEST_BAND
-        width = max(-(-length // _BANDS), _NARROWEST_BAND) if is_cut else length
+        may_cut = self.causal and mask is None and _is_static(key, *by_query)
+        if not may_cut or length < 2 * _NARROWEST_BAND:
+            yield self._scores(0, mask, by_query[0], key), key, value, list(by_query)
+            return
+        width = max(-(-length // _BANDS), _NARROWEST_BAND)
         for start in range(0, length, width):
             rows = [each[:, :, start : start + width] for each in by_query]
-            keys, values = (
-                each[:, :, : start + width] if is_cut else each for each in (key, value)
-            )
+            keys, values = (each[:, :, : start + width] for each in (key, value))
             yield self._scores(start, mask, rows[0], keys), keys, values, rows
 
     def forward(self, mask: Array | None, key: Array, value: Array, query: Array) -> Arrays:
@@ -130,7 +136,8 @@ def _in_passes(
 
 def _run(function: Callable[..., Arrays], mask: Array | None, *arrays: Array) -> Arrays:
     key, _, query = arrays[:3]
-    if math.prod(query.shape[:3]) * key.shape[2] <= _MOST_SCORES_ON_CPU:
+    scores = math.prod(query.shape[:3]) * key.shape[2]
+    if not _is_static(*arrays) or scores <= _MOST_SCORES_ON_CPU:
         return function(mask, *arrays)
     results: Arrays = lax.platform_dependent(
         mask,

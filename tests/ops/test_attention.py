@@ -1,10 +1,12 @@
 from functools import partial
 
+import jax
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from deferfuse.ops.attention import attention, attention_backward
 from tests.ops.layers import assert_layer_matches_cpu
 from tests.support import assert_matches_cpu
 
@@ -58,3 +60,19 @@ def test_long_attention_runs_in_passes(mask_shape):
     inputs += [] if mask_shape is None else [torch.rand(mask_shape) < 0.7]
     attend = partial(scaled_dot_product_attention, is_causal=mask_shape is None, enable_gqa=True)
     assert_layer_matches_cpu(attend, *inputs)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_traces_with_symbolic_sizes(masked):
+    batch, rows, columns = jax.export.symbolic_shape("batch, rows, columns")
+    shapes = (batch, 4, rows, 8), (batch, 2, columns, 8), (batch, 1, rows, columns)
+    query, key, mask = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+
+    def both_ways(query, key, mask):
+        options = {"attn_mask": mask if masked else None, "scale": None, "precision": "highest"}
+        output, log_total = attention(query, key, key, 0.0, not masked, **options)
+        saved = query, key, key, output, log_total
+        return output, *attention_backward(output, *saved, 0.0, not masked, **options)
+
+    results = jax.eval_shape(both_ways, query, key, mask)
+    assert [each.shape for each in results] == [query.shape, query.shape, key.shape, key.shape]
