@@ -4,9 +4,11 @@ They are read on first use of the device, not at import, so that a bad value can
 `import torch`.
 """
 
+import contextlib
 import os
 import re
 import shlex
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from deferfuse.errors import ConfigurationError
@@ -76,6 +78,15 @@ def world_size() -> int:
     return int(text)
 
 
+def local_rank() -> int | None:
+    text = _text("LOCAL_RANK")
+    if text in ("", "-1"):  # libraries write -1 for a process that is on its own
+        return None
+    if not text.isdecimal():
+        raise _refuse("LOCAL_RANK", "this process's number on its machine")
+    return int(text)
+
+
 def tier1_size() -> int:
     return _size("DEFERFUSE_TIER1_SIZE", 2**30)
 
@@ -142,3 +153,24 @@ def prepare_gcsfs() -> dict[str, str]:
 def keep_libtpu_offline() -> None:
     """Without a chip, libtpu would ask a cloud metadata server where it is."""
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+def is_set(*names: str) -> bool:
+    """Whether the user has set any of these variables of JAX's or libtpu's."""
+    return any(map(_text, names))
+
+
+def environment() -> dict[str, str]:
+    return dict(os.environ)
+
+
+@contextlib.contextmanager
+def defaults(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set those that are not set, while a library loads. Child processes must not inherit them."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -96,12 +96,12 @@ def compiler_works() -> bool:
 
 
 def serialize(compiled: Compiled) -> bytes:
+    return pack(compiled.checks, compiled.executable.serialize())
+
+
+def pack(checks: list[Check], executable: bytes) -> bytes:
     """One line of JSON that says what the flags mean, then PjRt's own bytes."""
-    return (
-        json.dumps([astuple(check) for check in compiled.checks]).encode()
-        + b"\n"
-        + compiled.executable.serialize()
-    )
+    return json.dumps([astuple(check) for check in checks]).encode() + b"\n" + executable
 
 
 def deserialize(data: bytes, program: Program) -> Compiled:

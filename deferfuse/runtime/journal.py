@@ -33,6 +33,7 @@ class Journal:
     def __init__(self) -> None:
         self.cuts: Counter[tuple[str, str]] = Counter()  # by reason and line
         self.fallbacks: Counter[tuple[str, str, str]] = Counter()  # by op, line and reason
+        self.all_fallbacks: Counter[tuple[str, str, str]] = Counter()  # `clear` leaves these
         self.builds: deque[Build] = deque(maxlen=_MOST_BUILDS)
         self._programs: deque[Program] = deque(maxlen=_MOST_BUILDS)
         self._recompiles: Counter[tuple[str, str]] = Counter()
@@ -48,8 +49,9 @@ class Journal:
         self.cuts[reason, user_line() if len(self.cuts) < _MOST_PLACES else "other lines"] += 1
 
     def note_fallback(self, name: str, reason: str) -> None:
-        line = user_line() if len(self.fallbacks) < _MOST_PLACES else "other lines"
+        line = user_line() if len(self.all_fallbacks) < _MOST_PLACES else "other lines"
         self.fallbacks[name, line, reason] += 1
+        self.all_fallbacks[name, line, reason] += 1
 
     def note_build(self, key: CacheKey, graph: Graph, program: Program) -> Build:
         cause = difference_from_nearest(

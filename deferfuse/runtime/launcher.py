@@ -8,7 +8,7 @@ says so. A region leaves the queue only after its launch, so no error or Ctrl-C 
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -49,6 +49,13 @@ class Launcher:
         self._in_flight: deque[Buffer] = deque()
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
+        self._observer: Callable[[Region], None] | None = None
+
+    def observe(self, observer: Callable[[Region], None] | None) -> None:
+        """Show each region, perhaps more than once, when all before it have been launched."""
+        with self.lock:
+            self._observer = observer
+            self._plain.clear()
 
     def materialize(self, tape: Tape, reason: str, wait: bool = True) -> None:
         """Cut the tape's region and launch it. Without `wait`, the host may outrun a compile."""
@@ -118,13 +125,15 @@ class Launcher:
 
     def run(self, region: Region, wait: bool = True) -> bool:
         """Launch one region, unless that means waiting for the compiler."""
+        if self._observer is not None:
+            self._observer(region)
         if not self._waiting:
             recipe = self.book.find(region)
             compiled = self.pool.tier1.get(recipe.key)
             if compiled is not None:
                 counters.tier1_hits += 1
                 self._launch(region, recipe, compiled)
-                if recipe.is_plain:
+                if recipe.is_plain and self._observer is None:
                     self._plain[region.fingerprint] = recipe, compiled.executable.launch
                 return True
         job = self._request(region)
