@@ -90,6 +90,12 @@ class Operator:
                     registry.LOWERINGS[elements[0]],
                     elements[0]._schema.arguments,
                 )
+        # Whether a call's plan may hold a matrix product, as any decomposition may.
+        self.multiplies = (
+            self.lowering is None
+            or self.lowering.accepts is not None
+            or "precision" in self.lowering.needs
+        )
         # Whether numbers in each argument are inputs of the executable.
         self.varying = [self.is_varying(each) for each in self.parameters[: len(self.arguments)]]
         kinds = list(enumerate(map(schemas.type_name, self.arguments)))

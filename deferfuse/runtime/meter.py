@@ -1,0 +1,85 @@
+"""Counts the bytes that the device holds for values, and their peak.
+
+PjRt keeps no figures for the CPU, and elsewhere its peak cannot be reset.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from deferfuse.graph.region import Region
+from deferfuse.xla.buffers import Buffer
+from deferfuse.xla.compiler import Executable
+
+
+class Footprint(NamedTuple):
+    """What each launch of one recipe takes."""
+
+    results: list[tuple[int, int]]  # the place and the bytes of each result that is kept
+    kept: int
+    working: int  # all its results and temporaries, less the inputs that it reuses
+
+    @classmethod
+    def measure(
+        cls, executable: Executable, results: Mapping[int, Buffer], transient: Iterable[int]
+    ) -> "Footprint":
+        """`results` are those of one launch, by place."""
+        sizes = {place: size_of(buffer) for place, buffer in results.items()}
+        planned = executable.loaded.get_compiled_memory_stats()
+        working = sum(sizes.values()) + planned.temp_size_in_bytes - planned.alias_size_in_bytes
+        for place in transient:
+            sizes.pop(place, None)
+        return cls(list(sizes.items()), sum(sizes.values()), working)
+
+
+NOTHING = Footprint([], 0, 0)
+
+
+def size_of(buffer: Buffer) -> int:
+    """With the padding that the device's layout adds."""
+    return int(buffer.on_device_size_in_bytes())
+
+
+class Meter:
+    """The caller holds the runtime's lock."""
+
+    __slots__ = ("allocated", "peak", "sizes", "used", "used_at_reset")
+
+    def __init__(self) -> None:
+        self.sizes: dict[int, int] = {}  # by the value's id
+        self.used = self.peak = 0
+        self.allocated = self.used_at_reset = 0  # since the totals were last reset
+
+    def launched(self, region: Region, footprint: Footprint) -> None:
+        # Strict mode runs this for each op.
+        results, kept, working = footprint
+        sizes, used, first = self.sizes, self.used, region.first
+        for identity in region.dropped:
+            used -= sizes.pop(identity, 0)
+        if used + working > self.peak:
+            self.peak = used + working
+        for place, size in results:
+            sizes[first + place] = size
+        for identity in region.consumed:
+            used -= sizes.pop(identity, 0)
+        self.used = used + kept
+        self.allocated += kept
+
+    def add(self, identity: int, buffer: Buffer) -> None:
+        size = self.sizes[identity] = size_of(buffer)
+        self.used += size
+        self.allocated += size
+        self.peak = max(self.peak, self.used)
+
+    def release(self, ids: Iterable[int]) -> None:
+        for identity in ids:
+            self.used -= self.sizes.pop(identity, 0)
+
+    def recount(self, table: Mapping[int, Buffer]) -> None:
+        """Measure the buffers themselves, since a failure or Ctrl-C can come between the counts."""
+        self.sizes = {
+            identity: size_of(buffer)
+            for identity, buffer in list(table.items())
+            if not buffer.is_deleted()
+        }
+        self.used = sum(self.sizes.values())
+        self.peak = max(self.peak, self.used)
