@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +11,9 @@ from deferfuse.counters import Stats, counters
 from deferfuse.explanation import Explanation
 from deferfuse.record import device
 from deferfuse.runtime.journal import journal
+
+if TYPE_CHECKING:
+    from deferfuse.runtime.verdicts import TargetReport
 
 
 def _tape_counts() -> tuple[int, int]:
@@ -69,14 +73,18 @@ def no_recompile() -> Iterator[None]:
             launcher.pool.forbidden -= 1
 
 
+def _require_tensors(function: str, tensors: tuple[torch.Tensor, ...]) -> None:
+    for tensor in tensors:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{function} takes tensors, not {type(tensor).__name__}.")
+
+
 def stablehlo(*tensors: torch.Tensor) -> str:
     """The StableHLO that would compute `tensors`, or all that is pending, without running it.
 
     It is empty if none of them is pending.
     """
-    for tensor in tensors:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"stablehlo takes tensors, not {type(tensor).__name__}.")
+    _require_tensors("stablehlo", tensors)
     if not device.is_started():
         return ""
     from deferfuse.record import startup
@@ -85,3 +93,26 @@ def stablehlo(*tensors: torch.Tensor) -> str:
     return "\n".join(
         str(building.lower(program)[0]) for program in startup.pending_programs(tensors)
     )
+
+
+def compile_for(target: str, *tensors: torch.Tensor) -> "TargetReport":
+    """Compile what is pending for `tensors`, or for all, for a TPU that need not be here.
+
+    Nothing runs, and the ops stay pending. A graph that the compiler refuses raises CompileError.
+    """
+    from deferfuse.xla import targets
+
+    target = targets.check_name(target)
+    _require_tensors("compile_for", tensors)
+    targets.require_libtpu()
+    device.start_runtime()
+    from deferfuse.record import startup
+    from deferfuse.runtime import verdicts
+
+    programs = startup.pending_programs(tensors)
+    if not programs:
+        raise ValueError(
+            "compile_for found no pending op. Make the tensors in DeferAndFuse mode or inside "
+            "`with deferfuse.defer_and_fuse():`, and call it before anything reads them."
+        )
+    return verdicts.report(target, programs)

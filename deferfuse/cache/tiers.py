@@ -38,6 +38,10 @@ class Tier:
         self._warned = False
         self._resting_until = {"read": 0.0, "write": 0.0}
 
+    @property
+    def has_failed(self) -> bool:
+        return self._warned
+
     def _is_usable(self, action: str) -> bool:
         return time.monotonic() >= max(self._resting_until["read"], self._resting_until[action])
 

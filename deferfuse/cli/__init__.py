@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deferfuse.cli import caches, doctor, scripts
-from deferfuse.errors import ConfigurationError
+from deferfuse.cli import caches, check, doctor, scripts
+from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +36,24 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("script")
     explain.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     explain.set_defaults(run=scripts.explain)
+
+    checker = commands.add_parser(
+        "check", help="run a script here, and say whether it compiles for a TPU and fits"
+    )
+    add = checker.add_argument
+    add("--target", type=check.target, required=True, help="v5e, v5p, v6e or tpu7x")
+    add("--json", action="store_true", help="print JSON, and the script's own output on stderr")
+    add("--write-cache", action="store_true", help="write the executables to tier 3, for the chip")
+    add(
+        "--timeout",
+        type=check.seconds,
+        default=check.DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="the processor time that one graph's compile may take (default: %(default)g)",
+    )
+    add("script")
+    add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    checker.set_defaults(run=check.run)
     return parser
 
 
@@ -43,6 +61,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return int(options.run(options))
-    except (ConfigurationError, OSError) as error:
+    except (ConfigurationError, DeviceUnavailableError, OSError) as error:
         print(f"deferfuse: {error}", file=sys.stderr)
         return 1

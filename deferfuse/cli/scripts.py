@@ -1,20 +1,27 @@
-"""`deferfuse explain`."""
+"""Runs a user's script, and `deferfuse explain`."""
 
 import argparse
 import runpy
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from deferfuse import inspection
 
 
-def _run(script: Path, arguments: list[str]) -> int:
-    """Run a script as `python script` would, and return its exit status."""
+def find(name: str) -> Path:
+    if not Path(name).is_file():
+        raise FileNotFoundError(f"there is no script at {name}")
+    return Path(name)
+
+
+def run(script: Path, arguments: list[str], variables: dict[str, Any]) -> int:
+    """Run a script as `python script` would, fill in its `variables`, and return its status."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        variables.update(runpy.run_path(str(script), run_name="__main__"))
     except SystemExit as ending:
         if isinstance(ending.code, int | None):
             return ending.code or 0
@@ -28,12 +35,10 @@ def _run(script: Path, arguments: list[str]) -> int:
 
 
 def explain(options: argparse.Namespace) -> int:
-    script = Path(options.script)
-    if not script.is_file():
-        raise FileNotFoundError(f"there is no script at {script}")
+    script = find(options.script)
     # The script may change the working folder.
     page = options.html and Path(options.html).expanduser().resolve()
-    status = _run(script, options.arguments)
+    status = run(script, options.arguments, {})
     explanation = inspection.explain()
     print(explanation)
     if page:

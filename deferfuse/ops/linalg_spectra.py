@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from deferfuse.ops.linalg_solvers import adjoint_of, are_vectors, identity_like
 from deferfuse.ops.registry import Arguments, Require, aten, lowering
-from deferfuse.ops.tpu_limits import off_tpu, off_tpu_for
+from deferfuse.ops.tpu_limits import TpuLimit, off_tpu, off_tpu_for
 
 _COMPILES = off_tpu_for(torch.complex128)
 _DIVERGED = "failed to converge because the input matrix contained non-finite values"
@@ -122,10 +122,10 @@ def svd(
 
 
 def _has_default_driver(arguments: Arguments) -> bool:
-    return off_tpu(arguments) and arguments["driver"] in (None, "gelsy")
+    return arguments["driver"] in (None, "gelsy")
 
 
-@lowering(aten.linalg_lstsq, runtime={"rcond"}, accepts=_has_default_driver)
+@lowering(aten.linalg_lstsq, runtime={"rcond"}, accepts=TpuLimit(otherwise=_has_default_driver))
 def least_squares(
     matrix: Array, sides: Array, cutoff: Array | None, *, driver: str | None, precision: str
 ) -> tuple[Array | int, None, Array | int, None]:

@@ -1,24 +1,46 @@
-"""Declines the linear algebra and transforms that the TPU's compiler refuses or aborts on."""
+"""Declines the calls that the TPU's compiler refuses, aborts on or crawls through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import torch
 
+from deferfuse.graph.plan import Plan
+from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import Arguments
 from deferfuse.xla.client import planning_platform
 
 DOUBLES = (torch.float64, torch.complex128)
 
 
-def off_tpu(arguments: Arguments) -> bool:
-    return planning_platform() != "tpu"
+@dataclass(frozen=True)
+class TpuLimit:
+    """An `accepts` that, on a TPU, declines calls with a tensor of these dtypes, or else all."""
+
+    refused: tuple[torch.dtype, ...] | None = None
+    otherwise: Callable[[Arguments], bool] | None = None
+
+    def refuses(self, dtypes: Iterable[torch.dtype]) -> bool:
+        return self.refused is None or any(dtype in self.refused for dtype in dtypes)
+
+    def __call__(self, arguments: Arguments) -> bool:
+        dtypes = (each.dtype for each in arguments.values() if isinstance(each, torch.Tensor))
+        if planning_platform() == "tpu" and self.refuses(dtypes):
+            return False
+        return self.otherwise is None or self.otherwise(arguments)
 
 
-def off_tpu_for(*refused: torch.dtype) -> Callable[[Arguments], bool]:
-    """An `accepts` that, on a TPU, declines calls with a tensor of one of these dtypes."""
+off_tpu = TpuLimit()
 
-    def accepts(arguments: Arguments) -> bool:
-        tensors = (each for each in arguments.values() if isinstance(each, torch.Tensor))
-        return off_tpu(arguments) or not any(each.dtype in refused for each in tensors)
 
-    return accepts
+def off_tpu_for(*refused: torch.dtype) -> TpuLimit:
+    return TpuLimit(refused)
+
+
+def falls_back_on_a_tpu(plan: Plan) -> bool:
+    """Whether a TPU would have declined a plan that was made for another platform."""
+    return any(
+        isinstance(limit := getattr(step.rule, "accepts", None), TpuLimit)
+        and limit.refuses(TO_TORCH[view.dtype] for view in step.sources())
+        for step in plan.steps
+    )

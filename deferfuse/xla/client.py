@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import importlib.util
 import logging
 import os
 import platform as host
@@ -14,16 +13,16 @@ from typing import Any
 
 import jax
 import jaxlib
-from jax._src import hardware_utils
+from jax._src import hardware_utils, xla_bridge
 
 from deferfuse import config
 from deferfuse.errors import DeviceUnavailableError
-from deferfuse.xla import targets
+from deferfuse.xla import chips, targets
 
 logger = logging.getLogger("deferfuse")
 
 _CURES = {
-    "tpu": "Install the `tpu` extra, and check that no other process holds the chip.",
+    "tpu": "Check that no other process holds the chip, and that JAX_PLATFORMS includes tpu.",
     "cuda": "It needs an NVIDIA GPU and the `cuda` extra.",
     "cpu": "Check that JAX_PLATFORMS, if it is set, includes cpu.",
 }
@@ -33,31 +32,53 @@ _aim: ContextVar[Any] = ContextVar("aim", default=None)
 _plans_follow_a_tpu = False
 
 
+@contextlib.contextmanager
+def _starting_backends(platform: str) -> Iterator[None]:
+    """JAX starts all its backends at once, and so would load libtpu wherever it is installed."""
+    if xla_bridge.backends_are_initialized():
+        yield
+    elif platform == "tpu":
+        with chips.loading_libtpu(chips.variables_for_one_chip()):
+            yield
+    else:
+        if chips.count() and not config.is_set("JAX_PLATFORMS"):
+            # Beside a chip JAX insists on it, and would take it or fail for want of it.
+            jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
+        factories = xla_bridge._backend_factories
+        is_asked_for = "tpu" in (jax.config.values["jax_platforms"] or "")
+        hidden = {} if is_asked_for or "tpu" not in factories else {"tpu": factories.pop("tpu")}
+        try:
+            yield
+        finally:
+            factories.update(hidden)
+
+
 def _open(platform: str) -> Any:
-    try:
-        # JAX starts all its backends at once, and so loads libtpu wherever it is installed.
-        with contextlib.nullcontext() if targets.tpu_chip_count() else targets.without_a_chip():
+    with _starting_backends(platform):
+        try:
             return jax.local_devices(backend=platform)[0]
-    except (RuntimeError, AssertionError) as error:
-        raise DeviceUnavailableError(
-            f"The {platform} platform is not available: {error}\n{_CURES[platform]} "
-            "Set DEFERFUSE_PLATFORM to choose another platform."
-        ) from error
+        except (RuntimeError, AssertionError) as error:
+            holders = chips.describe_holders() if platform == "tpu" else ""
+            raise DeviceUnavailableError(
+                f"The {platform} platform is not available: {error}\n{holders}{_CURES[platform]} "
+                "Set DEFERFUSE_PLATFORM to choose another platform."
+            ) from error
 
 
 def _discover() -> tuple[str, Any]:
-    chosen = config.platform()
-    chips = targets.tpu_chip_count()
-    if chosen == "tpu" and not chips:
+    chosen, chip_count = config.platform(), chips.count()
+    if not chip_count:
+        config.keep_libtpu_offline()
+    if chosen == "tpu" and not chip_count:
         raise DeviceUnavailableError(
             "DEFERFUSE_PLATFORM=tpu, but this machine has no TPU chip. "
             "Unset it to use a GPU or the CPU."
         )
-    if chips and chosen in (None, "tpu"):
-        if importlib.util.find_spec("libtpu") is None:
+    if chip_count and chosen in (None, "tpu"):
+        if not targets.has_libtpu():
             raise DeviceUnavailableError(
-                f"This machine has {chips} TPU chips, but libtpu is not installed. Install the "
-                "`tpu` extra, or set DEFERFUSE_PLATFORM=cpu to run on the CPU on purpose."
+                f"This machine has {chip_count} TPU chips, but libtpu is not installed. Install "
+                "the `tpu` extra, or set DEFERFUSE_PLATFORM=cpu to run on the CPU on purpose."
             )
         chosen = "tpu"
     if chosen is not None:
@@ -120,7 +141,7 @@ def total_memory() -> int:
 @cache
 def _local_memory() -> int:
     statistics = device().memory_stats()
-    if statistics:
+    if statistics and "bytes_limit" in statistics:
         return int(statistics["bytes_limit"])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -141,7 +162,7 @@ def _installed_version(package: str) -> str | None:
 
 def describe_target() -> tuple[Any, ...]:
     """All that decides whether an executable built elsewhere may be loaded here."""
-    chip = device()
+    chip, flags = device(), config.xla_flags()
     return (
         platform(),
         chip.device_kind,
@@ -151,5 +172,5 @@ def describe_target() -> tuple[Any, ...]:
         jax.__version__,
         jaxlib.__version__,
         _installed_version("libtpu") if platform() == "tpu" else None,
-        config.xla_flags(),
+        (chips.with_jax_flag(flags) if platform() == "tpu" else flags).split(),
     )

@@ -79,8 +79,8 @@ def test_a_platform_that_is_not_there_is_an_error(monkeypatch, chosen, chips, me
         raise RuntimeError(f"Unknown backend {backend}")
 
     monkeypatch.setenv("DEFERFUSE_PLATFORM", chosen)
-    monkeypatch.setattr(client.targets, "tpu_chip_count", lambda: chips)
-    monkeypatch.setattr(client.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(client.chips, "count", lambda: chips)
+    monkeypatch.setattr(client.targets, "has_libtpu", lambda: False)
     monkeypatch.setattr(client.jax, "local_devices", no_backend)
     with pytest.raises(deferfuse.DeviceUnavailableError, match=message):
         client._discover()

@@ -1,0 +1,94 @@
+"""Gathers the graphs that code would launch on a TPU, while it runs on the local platform."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from deferfuse.cache.key import CacheKey, key_of
+from deferfuse.graph.program import Program
+from deferfuse.graph.region import FIRST_INPUT, Region
+from deferfuse.record import device, startup
+from deferfuse.record.recorder import Recorder
+from deferfuse.runtime.building import options_key
+from deferfuse.runtime.journal import journal
+from deferfuse.runtime.launcher import launcher
+from deferfuse.xla import client
+
+
+@dataclass
+class Sighting:
+    program: Program
+    launches: int = 0
+    # The most that tensors which the program does not read held on the device at its launch.
+    other_bytes: int = 0
+
+
+@dataclass
+class Survey:
+    graphs: dict[CacheKey, Sighting] = field(default_factory=dict)
+    fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # as the journal's
+    _sizes: dict[int, int] = field(default_factory=dict)  # of the device's values, by id
+    _last: int | None = None
+
+    def _bytes_held(self, ignored: set[int]) -> int:
+        # Asking every buffer at every launch would be slower than the launches.
+        sizes, table = self._sizes, launcher.buffers
+        for identity in sizes.keys() - table.keys():
+            del sizes[identity]
+        for identity in table.keys() - sizes.keys():
+            sizes[identity] = table[identity].aval.size * table[identity].dtype.itemsize
+        return sum(sizes.values()) - sum(sizes.get(identity, 0) for identity in ignored)
+
+    def see(self, region: Region) -> None:
+        if region.first == self._last:
+            return
+        self._last = region.first
+        recipe = launcher.book.find(region)
+        if recipe.program.nodes:
+            sighting = self.graphs.setdefault(recipe.key, Sighting(recipe.program))
+            sighting.launches += 1
+            read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
+            others = self._bytes_held({*read, *region.dropped})
+            sighting.other_bytes = max(sighting.other_bytes, others)
+
+    def see_what_is_left(self) -> None:
+        """Add the regions that a failure holds up, and the ops that nothing has read."""
+        with launcher.lock:
+            launcher.catch_up()
+            left = [launcher.book.find(region).program for region in launcher.queue]
+        for program in left + startup.pending_programs(()):
+            if program.nodes:
+                self.graphs.setdefault(key_of(program, options_key()), Sighting(program))
+
+
+@contextlib.contextmanager
+def planning_for_a_tpu() -> Iterator[None]:
+    """Every thread's ops fall back where a TPU's would."""
+    device.start_runtime()
+    was_planning = client.planning_platform() == "tpu"
+
+    def switch(wanted: bool) -> None:
+        if not was_planning:
+            client.plan_for_a_tpu(wanted)
+            Recorder.forget_signatures()
+
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
+
+
+@contextlib.contextmanager
+def surveying() -> Iterator[Survey]:
+    """The survey is complete when the block ends."""
+    survey, earlier = Survey(), Counter(journal.all_fallbacks)
+    with planning_for_a_tpu():
+        launcher.observe(survey.see)
+        try:
+            yield survey
+            survey.see_what_is_left()
+        finally:
+            launcher.observe(None)
+    survey.fallbacks = journal.all_fallbacks - earlier

@@ -1,0 +1,99 @@
+"""The TPU chips of this machine, and the one that this process takes."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from jax._src import hardware_utils
+
+from deferfuse import config
+from deferfuse.errors import ConfigurationError, DeviceUnavailableError
+
+PROCESSES = Path("/proc")
+
+_DEVICE_FILE = re.compile(r"/dev/(?:accel|vfio/)(\d+)")
+# With any of these, the user or a launcher has said which chips to take. Two are older names.
+_CHOSEN_CHIPS = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
+_JAX_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
+
+
+def count() -> int:
+    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+
+
+def with_jax_flag(flags: str) -> str:
+    """libtpu's flags as they are beside a chip, where importing JAX adds one."""
+    return flags if _JAX_FLAG in flags else f"{flags} {_JAX_FLAG}=true"
+
+
+@contextlib.contextmanager
+def loading_libtpu(variables: Mapping[str, str]) -> Iterator[None]:
+    """Give libtpu these defaults, and take back the signals that it claims as it loads."""
+    # Python's own `signal` neither sees what a library installs nor works off the main thread.
+    sigaction = ctypes.CDLL(None).sigaction
+    saved = {number: ctypes.create_string_buffer(256) for number in (signal.SIGHUP, signal.SIGTERM)}
+    for number, action in saved.items():
+        sigaction(number, None, action)
+    try:
+        with config.defaults(variables):
+            yield
+    finally:
+        for number, action in saved.items():
+            sigaction(number, action, None)
+        # It leaves timers running, which would kill a process that "restores" this signal.
+        if signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
+            with contextlib.suppress(ValueError):
+                signal.signal(signal.SIGPROF, signal.SIG_IGN)
+
+
+def holders() -> dict[int, int]:
+    """For each chip that is in use, the process that has it open, if we may see that process."""
+    found = {}
+    for folder in PROCESSES.glob("[0-9]*"):
+        links = []
+        with contextlib.suppress(OSError):
+            links = list((folder / "fd").iterdir())
+        for link in links:
+            with contextlib.suppress(OSError):
+                if match := _DEVICE_FILE.fullmatch(os.readlink(link)):
+                    found[int(match[1])] = int(folder.name)
+    return {chip: process for chip, process in found.items() if process != os.getpid()}
+
+
+def describe_holders() -> str:
+    return "".join(
+        f"Process {process} holds chip {chip}. " for chip, process in sorted(holders().items())
+    )
+
+
+def own_chip() -> int:
+    """A launcher's process takes the chip of its local rank. Any other takes one that is free."""
+    chips, rank = count(), config.local_rank()
+    if rank is not None and rank >= chips:
+        raise ConfigurationError(
+            f"LOCAL_RANK={rank}, but this machine has {chips} TPU chips, and each process needs "
+            f"its own. Start at most {chips} processes on it."
+        )
+    held = holders()
+    for chip in range(chips) if rank is None else [rank]:
+        if chip not in held:
+            return chip
+    wanted = "Every TPU chip" if rank is None else f"TPU chip {rank}"
+    raise DeviceUnavailableError(
+        f"{wanted} is in use, and a chip serves one process at a time. {describe_holders()}"
+        "End that process, or set DEFERFUSE_PLATFORM=cpu."
+    )
+
+
+def variables_for_one_chip() -> dict[str, str]:
+    """Defaults for libtpu. Left alone, it takes every chip, and waits for a slice's other hosts."""
+    if config.is_set(*_CHOSEN_CHIPS):
+        return {}
+    variables = {"TPU_VISIBLE_CHIPS": str(own_chip()), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    if config.is_set("TPU_PROCESS_ADDRESSES"):
+        return variables  # it is one of a slice's processes, whose bounds are set with that
+    return variables | {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}

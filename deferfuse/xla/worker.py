@@ -1,0 +1,83 @@
+"""The process in which the TPU compiler runs, so that its aborts end nothing of the user's.
+
+It is run by path and imports only JAX, since importing deferfuse would import torch.
+"""
+
+import os
+import sys
+import threading
+import time
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+from jax._src.lib.mlir import ir
+from jax.experimental import topologies
+
+OUT_OF_TIME = 75  # an exit status
+
+_deadline = float("inf")
+
+
+@cache
+def topology_devices(name: str, one_chip: bool) -> tuple[Any, ...]:
+    options = {"chips_per_host_bounds": (1, 1, 1)} if one_chip else {}
+    return tuple(topologies.get_topology_desc(name, "tpu", **options).devices)
+
+
+def compile_on(devices: tuple[Any, ...], module: Any, settings: Any) -> Any:
+    return devices[0].client.compile(
+        module, executable_devices=xla_client.DeviceList(devices), compile_options=settings
+    )
+
+
+def _answer(
+    topology: tuple[str, bool], code: bytes, settings: bytes, wanted: tuple[str, ...]
+) -> dict[str, Any]:
+    options = xla_client.CompileOptions.ParseFromString(settings)
+    count = options.executable_build_options.num_replicas
+    module = ir.Module.parse(code, mlir.make_ir_context())
+    executable = compile_on(topology_devices(*topology)[:count], module, options)
+    memory, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
+    # The compiler's own "peak" also counts what it keeps in on-chip memory.
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "hbm_bytes": held + memory.temp_size_in_bytes,
+        "flops": max(int(costs.get("flops", 0)), 0),
+        "bytes_moved": max(int(costs.get("bytes accessed", 0)), 0),
+        "hlo": executable.hlo_modules()[0].to_string() if "hlo" in wanted else "",
+        "executable": bytes(executable.serialize()) if "executable" in wanted else b"",
+    }
+
+
+def _watch(parent: int) -> None:
+    """A compile cannot be interrupted, and must outlive neither its time nor its user."""
+    while time.process_time() < _deadline and os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(OUT_OF_TIME)
+
+
+def _serve(connection: Connection) -> None:
+    global _deadline
+    threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
+    while True:
+        try:
+            limit, *request = connection.recv()
+        except EOFError:
+            os._exit(0)
+        start = time.perf_counter(), time.process_time()
+        _deadline = start[1] + limit
+        try:
+            answer = _answer(*request)
+        except Exception as error:
+            answer = {"error": str(error)}
+        _deadline = float("inf")
+        answer["seconds"] = time.perf_counter() - start[0]
+        answer["cpu_seconds"] = time.process_time() - start[1]
+        connection.send(answer)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
