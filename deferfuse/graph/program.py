@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Program:
     donations: dict[int, int]  # the output, by position, that reuses each input, by position
     offsets: list[int]  # for each of the region's offset slots: its value, SLIDING or ROAMING
     word_count: int  # of the whole region
+    options: tuple[tuple[str, Any], ...] = ()  # the user's compiler options, sorted by name
 
     def words_of(self, node: Node) -> Iterator[Word]:
         """The node's slots, then its seed, then its offsets that are inputs."""

@@ -96,6 +96,9 @@ class _PlanRun:
                 return types
             case "require":
                 return self.require
+            case "precision":
+                # The user chose none. Deciding here lets one plan serve a TPU that is not here.
+                return "default" if platform() == "tpu" else "highest"
             case "seed":
                 return jnp.stack(
                     [*self.seed[:-1], self.seed[-1] + np.uint32(index * _STEP_SPACING % 2**32)]
@@ -207,9 +210,11 @@ class ProgramFunction:
             function = self._function(node)
             reads = [values[operand] for operand in node.operands]
             try:
-                results, failed = function.call(
-                    reads, [words[word.position] for word in program.words_of(node)]
-                )
+                # The device's own trace shows this name.
+                with jax.named_scope(node.plan.name):
+                    results, failed = function.call(
+                        reads, [words[word.position] for word in program.words_of(node)]
+                    )
             except Exception as error:
                 raise CompileError(
                     f"{node.plan.name} at {node.plan.line} could not be lowered: {error}"

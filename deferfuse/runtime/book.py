@@ -1,11 +1,12 @@
 """Finds the recipe for a region, and decides what to compile when there is none."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.program import ROAMING, SLIDING, Program
 from deferfuse.graph.region import Graph, Region, decode, program_length, unpack
 from deferfuse.liveness.analysis import analyze
+from deferfuse.runtime import options
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, window_of
 
@@ -76,11 +77,12 @@ def _program_for(graph: Graph, family: _Family) -> Program:
 
 class RecipeBook:
     def __init__(self) -> None:
-        self.recipes: RecentlyUsed[bytes, Recipe] = RecentlyUsed(_MOST_NODES)
+        self.recipes: RecentlyUsed[tuple[bytes, object], Recipe] = RecentlyUsed(_MOST_NODES)
         self._families: RecentlyUsed[bytes, _Family] = RecentlyUsed(_MOST_NODES)
 
     def find(self, region: Region) -> Recipe:
-        recipe = self.recipes.get(region.fingerprint)
+        name = region.fingerprint, options.chosen
+        recipe = self.recipes.get(name)
         if recipe is not None and (
             recipe.offsets == region.offsets or recipe.accepts(region.offsets)
         ):
@@ -94,6 +96,9 @@ class RecipeBook:
         family.offsets = _moved(graph, family.offsets, offsets)
         family.live.update(graph.live)
         family.consumed &= graph.consumed
-        recipe = Recipe(region, graph, _program_for(graph, family))
-        self.recipes.put(region.fingerprint, recipe, cost)
+        program = _program_for(graph, family)
+        if options.chosen:
+            program = replace(program, options=options.chosen)
+        recipe = Recipe(region, graph, program)
+        self.recipes.put(name, recipe, cost)
         return recipe

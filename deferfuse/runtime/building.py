@@ -1,7 +1,7 @@
 """Lowers and compiles one program, and packs the result for the shared tiers."""
 
 import json
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 
 import torch
@@ -14,6 +14,7 @@ from deferfuse.graph.program import Program
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import BOOL
 from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
+from deferfuse.runtime.options import ChosenOptions, merged
 from deferfuse.xla import client, compiler
 from deferfuse.xla.buffers import is_out_of_memory
 from deferfuse.xla.compiler import Executable
@@ -34,6 +35,10 @@ def options_key() -> int:
     )
 
 
+def compiler_options(chosen: ChosenOptions) -> compiler.Options:
+    return merged(compiler.default_options(), chosen, client.platform())
+
+
 def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
     flags = [ArrayType((max(len(checks), 1),), BOOL)] if has_flags(program) else []
     return [*program.outputs.values(), *flags]
@@ -46,10 +51,8 @@ def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
 
 def _compile(program: Program) -> Compiled:
     module, checks = lower(program)
-    return Compiled(
-        Executable.compile(module, compiler.default_options(), _result_types(program, checks)),
-        checks,
-    )
+    options = compiler_options(program.options)
+    return Compiled(Executable.compile(module, options, _result_types(program, checks)), checks)
 
 
 def _first_refused(program: Program) -> int:
@@ -62,7 +65,7 @@ def _first_refused(program: Program) -> int:
             nodes, [value for node in nodes[passes:] for value in node.values], (), program.offsets
         )
         try:
-            _compile(part)
+            _compile(replace(part, options=program.options))
             passes = middle
         except Exception:
             fails = middle
@@ -81,15 +84,16 @@ def build(program: Program) -> Compiled:
         raise CompileError(f"{plan.name} at {plan.line} could not be compiled: {error}") from error
 
 
+def compile_smallest(chosen: ChosenOptions = ()) -> None:
+    scalar = ArrayType((), BOOL)
+    module = compiler.lower(lambda flag: (~flag,), [scalar], {})
+    Executable.compile(module, compiler_options(chosen), [scalar])
+
+
 def compiler_works() -> bool:
     """Whether even the smallest program compiles. If not, no op is to blame for a failure."""
-    scalar = ArrayType((), BOOL)
     try:
-        Executable.compile(
-            compiler.lower(lambda flag: (~flag,), [scalar], {}),
-            compiler.default_options(),
-            [scalar],
-        )
+        compile_smallest()
     except Exception:
         return False
     return True
@@ -107,7 +111,5 @@ def pack(checks: list[Check], executable: bytes) -> bytes:
 def deserialize(data: bytes, program: Program) -> Compiled:
     header, _, body = data.partition(b"\n")
     checks = [Check(*fields) for fields in json.loads(header)]
-    return Compiled(
-        Executable.deserialize(body, compiler.default_options(), _result_types(program, checks)),
-        checks,
-    )
+    options = compiler_options(program.options)
+    return Compiled(Executable.deserialize(body, options, _result_types(program, checks)), checks)

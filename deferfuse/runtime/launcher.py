@@ -17,11 +17,12 @@ import numpy as np
 from deferfuse.counters import counters
 from deferfuse.errors import CompileError, RecompileError
 from deferfuse.graph.region import Region
-from deferfuse.runtime import building
+from deferfuse.runtime import building, options
 from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.building import Compiled
 from deferfuse.runtime.faults import Fault, Ledger
 from deferfuse.runtime.journal import journal
+from deferfuse.runtime.meter import NOTHING, Footprint, Meter
 from deferfuse.runtime.pool import Job, Pool
 from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe
 from deferfuse.runtime.salvage import run_op_by_op
@@ -31,7 +32,7 @@ from deferfuse.xla.buffers import Buffer, DeviceError
 
 # The host may run this far ahead: of the compiler, and of the device in launches of many ops.
 _MOST_QUEUED = 8
-_MOST_IN_FLIGHT = 2
+MOST_IN_FLIGHT = 2
 _NOT_PLAIN: tuple[None, Any] = None, None
 
 
@@ -44,9 +45,10 @@ class Launcher:
         self.ledger = Ledger()
         self.book = RecipeBook()
         self.pool = Pool()
+        self.meter = Meter()
+        self.in_flight: deque[tuple[int, Buffer]] = deque()  # flags, by the region's first id
         self._waiting: dict[int, Job] = {}  # by the region's first id
         self._plain: dict[bytes, tuple[Recipe, Any]] = {}  # recent lone ops, by fingerprint
-        self._in_flight: deque[Buffer] = deque()
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
         self._observer: Callable[[Region], None] | None = None
@@ -88,6 +90,7 @@ class Launcher:
                         return self.advance()
                     counters.launches += 1
                     counters.tier1_hits += 1
+                    self.meter.launched(region, recipe.footprint)
                     for identity in consumed:
                         table.pop(identity, None)
                     if queue and queue[0] is region:
@@ -122,6 +125,18 @@ class Launcher:
                 job.wait()
             if self._waiting:
                 self.advance(wait=False)
+
+    def is_compiling(self) -> bool:
+        """Whether the head of the queue waits for the compiler. The caller holds the lock."""
+        return bool(self.queue) and not self._request(self.queue[0]).future.done()
+
+    def choose_options(self, chosen: options.ChosenOptions) -> None:
+        """Compile with these from the next cut on. What is queued keeps the old ones."""
+        with self.lock:
+            for region in self.queue:
+                self._request(region)
+            options.chosen = chosen
+            self._plain.clear()
 
     def run(self, region: Region, wait: bool = True) -> bool:
         """Launch one region, unless that means waiting for the compiler."""
@@ -178,6 +193,11 @@ class Launcher:
                 arguments += recipe.vectors(region)
             compiled.executable.launch(arguments, map(first.__add__, recipe.places), table)
             counters.launches += 1
+        if compiled is not None and recipe.footprint is NOTHING:
+            results = {place: table[first + place] for place in recipe.places}
+            transient = (*recipe.unwanted, FLAGS)
+            recipe.footprint = Footprint.measure(compiled.executable, results, transient)
+        self.meter.launched(region, recipe.footprint)
         flags = table.get(first + FLAGS) if recipe.has_flags else None
         checks = () if compiled is None else compiled.checks
         if checks or ledger.unsettled or ledger.failed:
@@ -189,9 +209,9 @@ class Launcher:
 
     def _finish_fused(self, region: Region, recipe: Recipe, flags: Buffer | None) -> None:
         if flags is not None and len(recipe.program.nodes) > 1:
-            self._in_flight.append(flags)
-            while len(self._in_flight) > _MOST_IN_FLIGHT:
-                _wait_for([self._in_flight.popleft()])
+            self.in_flight.append((region.first, flags))
+            while len(self.in_flight) > MOST_IN_FLIGHT:
+                wait_for([self.in_flight.popleft()[1]])
         counters.eliminated_ops += recipe.eliminated
         for place in (*recipe.unwanted, FLAGS):
             self.buffers.pop(region.first + place, None)
@@ -216,6 +236,7 @@ class Launcher:
         with self.lock:
             identity = next(self.ids)
             self.buffers[identity] = buffer
+            self.meter.add(identity, buffer)
         return identity
 
     def read(self, identity: int) -> np.ndarray:
@@ -241,6 +262,7 @@ class Launcher:
         ids = list(ids)
         for identity in ids:
             self.buffers.pop(identity, None)
+        self.meter.release(ids)
         if ids and (self.ledger.failed or self.ledger.unsettled):
             self.ledger.forget(ids)
 
@@ -250,20 +272,24 @@ class Launcher:
             self.advance()
             self.wait_for_device()
 
+    def recent(self) -> list[tuple[int, Buffer]]:
+        """The buffers that the device may still be filling, by id. The caller holds the lock."""
+        recent = list(self.in_flight)
+        for identity in reversed(self.buffers):
+            if identity < self._synchronized:
+                break
+            recent.append((identity, self.buffers[identity]))
+        return recent
+
     def wait_for_device(self) -> None:
         with self.lock:
-            recent = []
-            for identity in reversed(self.buffers):
-                if identity < self._synchronized:
-                    break
-                recent.append(self.buffers[identity])
-            _wait_for([*self._in_flight, *recent])
-            self._in_flight.clear()
+            wait_for(buffer for _, buffer in self.recent())
+            self.in_flight.clear()
             self._synchronized = self.queue[0].first if self.queue else next(self.ids)
             self.ledger.settle()
 
 
-def _wait_for(launched: Iterable[Buffer]) -> None:
+def wait_for(launched: Iterable[Buffer]) -> None:
     for buffer in launched:
         # The error belongs to whoever reads the value.
         with contextlib.suppress(DeviceError):

@@ -12,6 +12,7 @@ from deferfuse.graph.region import FIRST_INPUT, Graph, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.ops.tracing import has_flags
 from deferfuse.runtime.building import options_key
+from deferfuse.runtime.meter import NOTHING
 from deferfuse.xla.buffers import Buffer, upload
 
 # Ids of one region: its live values, then results that no storage wants. The last is its flags.
@@ -57,6 +58,7 @@ class Recipe:
             for dtype, words in program.vectors.items()
         ]
         self._uploads: dict[bytes, list[Buffer]] = {}
+        self.footprint = NOTHING  # until its first launch
         self._guard_offsets()
 
     def _guard_offsets(self) -> None:
