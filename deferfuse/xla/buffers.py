@@ -26,6 +26,13 @@ def _placement(shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, Any, list[
     return jax.core.ShapedArray(shape, dtype), sharding(), [client.device()]
 
 
+def use_device(device: Any) -> None:
+    """From now on, put buffers on `device`."""
+    client.adopt(device)
+    sharding.cache_clear()
+    _placement.cache_clear()
+
+
 def upload(array: np.ndarray) -> Buffer:
     """Copy `array` to the device. The host may change it as soon as this returns."""
     abstract, placed, devices = _placement(array.shape, array.dtype)

@@ -11,7 +11,7 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import buffers, client, cpu_backend
+from deferfuse.xla import buffers, client, cluster, cpu_backend
 
 Module = Any
 Options = Mapping[str, bool | int | str]
@@ -56,15 +56,19 @@ def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
         main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
 
 
-def _compile_options(options: Options) -> Any:
-    device = client.device()
-    return compiler.get_compile_options(
-        num_replicas=1,
+def _placement(options: Options, ranks: Sequence[int]) -> tuple[Any, Any]:
+    """The devices to load on, and the options. These outrank what a stored executable says."""
+    devices, backend = cluster.devices_of(ranks), client.device().client
+    if client.platform() == "cuda":
+        # XLA would share the tuning among all processes, and wait for those that never compile.
+        options = {**options, "xla_gpu_shard_autotuning": False}
+    return xla_client.DeviceList(tuple(devices)), compiler.get_compile_options(
+        num_replicas=len(devices),
         num_partitions=1,
-        device_assignment=np.array([[device]]),
+        device_assignment=np.array([[device] for device in devices]),
         env_options_overrides=dict(options),  # type: ignore[arg-type]
         detailed_logging=False,
-        backend=device.client,
+        backend=backend,
     )
 
 
@@ -77,7 +81,7 @@ def _check_fit(loaded: Any) -> None:
 
 
 class Executable:
-    """A loaded program."""
+    """A loaded program. One with collectives is loaded for the devices of their `ranks`."""
 
     def __init__(self, loaded: Any, results: Sequence[ArrayType]) -> None:
         self.loaded = loaded
@@ -87,30 +91,28 @@ class Executable:
 
     @classmethod
     def compile(
-        cls, module: Module, options: Options, results: Sequence[ArrayType]
+        cls,
+        module: Module,
+        options: Options,
+        results: Sequence[ArrayType],
+        ranks: Sequence[int] = (),
     ) -> "Executable":
         if client.platform() == "cpu":
             options = {**options, **cpu_backend.options_for(module)}
-        device = client.device()
-        devices = xla_client.DeviceList((device,))
-        return cls(
-            device.client.compile_and_load(module, devices, _compile_options(options)), results
-        )
+        backend = client.device().client
+        return cls(backend.compile_and_load(module, *_placement(options, ranks)), results)
 
     @classmethod
     def deserialize(
-        cls, data: bytes, options: Options, results: Sequence[ArrayType]
+        cls, data: bytes, options: Options, results: Sequence[ArrayType], ranks: Sequence[int] = ()
     ) -> "Executable":
         if b"lapack_" in data or b"hybrid_" in data:
             # JAX binds these kernels when it lowers a call to one, and here nothing is lowered.
             from jaxlib.cpu import _lapack
 
             _lapack.initialize()
-        device = client.device()
-        devices = xla_client.DeviceList((device,))
-        return cls(
-            device.client.deserialize_executable(data, devices, _compile_options(options)), results
-        )
+        backend = client.device().client
+        return cls(backend.deserialize_executable(data, *_placement(options, ranks)), results)
 
     def serialize(self) -> bytes:
         return bytes(self.loaded.serialize())
