@@ -7,6 +7,7 @@ number, UNINITIALIZED, or `FIRST_INPUT - n` for the region's input n.
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from deferfuse.graph.plan import Plan
@@ -40,6 +41,8 @@ class Node:
     first_word: int
     first_offset: int
     first_line: int
+    # The ops of a bundle are not on the tape themselves. The first has the bundle's words there.
+    tape_words: int | None = None
 
     @property
     def values(self) -> range:
@@ -48,6 +51,57 @@ class Node:
     @property
     def offset_slots(self) -> range:
         return range(self.first_offset, self.first_offset + len(self.plan.offset_views))
+
+    @property
+    def end(self) -> tuple[int, int, int, int]:
+        """Where the next node's values, numbers, offsets and lines begin."""
+        plan = self.plan
+        return (
+            self.first_value + len(plan.results),
+            self.first_word + plan.word_count,
+            self.first_offset + len(plan.offset_views),
+            self.first_line + plan.checked,
+        )
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The ops of a compiled graph, which a tape holds as one. Decoding takes them apart again.
+
+    `nodes` are numbered as a region of their own, whose inputs are the bundle's operands.
+    """
+
+    id: int
+    nodes: list[Node]
+    operand_count: int
+
+    @cached_property
+    def weight(self) -> int:
+        return sum(node.plan.weight for node in self.nodes)
+
+    def placed(self, operands: Sequence[int], start: tuple[int, int, int, int]) -> list[Node]:
+        """The nodes in a region, where the bundle's values, numbers, offsets and lines `start`."""
+        value, word, offset, line = start
+
+        def renumbered(operand: int) -> int:
+            if operand == UNINITIALIZED:
+                return operand
+            return operand + value if operand >= 0 else operands[FIRST_INPUT - operand]
+
+        nodes = [
+            Node(
+                node.plan,
+                tuple(map(renumbered, node.operands)),
+                node.first_value + value,
+                node.first_word + word,
+                node.first_offset + offset,
+                node.first_line + line,
+                tape_words=0,
+            )
+            for node in self.nodes
+        ]
+        nodes[0].tape_words = 1 + len(operands)
+        return nodes
 
 
 @dataclass
@@ -77,27 +131,39 @@ def op_count(fingerprint: bytes) -> int:
     return unpack(fingerprint[-WORD:])[0]
 
 
-def decode_nodes(program: Sequence[int], count: int, plans: Mapping[int, Plan]) -> list[Node]:
-    nodes = []
-    position = value = word = offset = line = 0
+def decode_entries(
+    program: Sequence[int], count: int, plans: Mapping[int, Plan | Bundle]
+) -> list[list[Node]]:
+    """The nodes of each of a tape's entries: one for an op, and many for a bundle."""
+    entries = []
+    position, start = 0, (0, 0, 0, 0)
     for _ in range(count):
         plan = plans[program[position]]
-        operands = tuple(program[position + 1 : position + 1 + len(plan.reads)])
-        nodes.append(Node(plan, operands, value, word, offset, line))
-        position += 1 + len(operands)
-        value += len(plan.results)
-        word += plan.word_count
-        offset += len(plan.offset_views)
-        line += plan.checked
-    return nodes
+        width = plan.operand_count if isinstance(plan, Bundle) else len(plan.reads)
+        operands = tuple(program[position + 1 : position + 1 + width])
+        if isinstance(plan, Bundle):
+            entries.append(plan.placed(operands, start))
+        else:
+            entries.append([Node(plan, operands, *start)])
+        position += 1 + width
+        start = entries[-1][-1].end
+    return entries
+
+
+def decode_nodes(
+    program: Sequence[int], count: int, plans: Mapping[int, Plan | Bundle]
+) -> list[Node]:
+    return [node for entry in decode_entries(program, count, plans) for node in entry]
 
 
 def program_length(nodes: Sequence[Node]) -> int:
     """The bytes at the start of a fingerprint that say what was recorded."""
-    return WORD * sum(1 + len(node.operands) for node in nodes)
+    return WORD * sum(
+        1 + len(node.operands) if node.tape_words is None else node.tape_words for node in nodes
+    )
 
 
-def decode(fingerprint: bytes, plans: Mapping[int, Plan]) -> Graph:
+def decode(fingerprint: bytes, plans: Mapping[int, Plan | Bundle]) -> Graph:
     words = unpack(fingerprint[: len(fingerprint) // WORD * WORD])
     nodes = decode_nodes(words, op_count(fingerprint), plans)
     flags = fingerprint[program_length(nodes) : -WORD]

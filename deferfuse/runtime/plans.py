@@ -1,15 +1,16 @@
 """Plans and source lines, by the integers that stand for them in a region."""
 
 from deferfuse.graph.plan import Plan
+from deferfuse.graph.region import Bundle
 
 
-class KnownPlans(dict[int, Plan]):
+class KnownPlans(dict[int, Plan | Bundle]):
     """Two generations of plans, so that forgetting never loses one that a pending op uses."""
 
     def __init__(self) -> None:
-        self._older: dict[int, Plan] = {}
+        self._older: dict[int, Plan | Bundle] = {}
 
-    def __missing__(self, identity: int) -> Plan:
+    def __missing__(self, identity: int) -> Plan | Bundle:
         return self._older[identity]
 
     def start_generation(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.graph.region import FIRST_INPUT, WORD, Node, decode_nodes, unpack
+from deferfuse.graph.region import FIRST_INPUT, WORD, Node, decode_entries, unpack
 from deferfuse.graph.tokens import FIRST_CHECKPOINT, Cue
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.tape import Tape
@@ -22,6 +22,9 @@ PATIENT_LENGTH = 2048
 # No region is longer. Compile time grows faster than length.
 LONGEST_REGION = 8192
 LONGEST_PERIOD = 65536
+
+# For each token, its op or the ops of its bundle.
+Entries = Sequence[Sequence[Node]]
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,16 @@ def period_of_tail(tokens: Sequence[int]) -> int | None:
     return found
 
 
-def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
-    """For a cut before each node: the bytes made earlier and read later."""
-    last_reader = {operand: index for index, node in enumerate(nodes) for operand in node.operands}
-    changes = [0] * (len(nodes) + 1)
-    for index, node in enumerate(nodes):
+def _nodes(entries: Entries) -> list[Node]:
+    return [node for entry in entries for node in entry]
+
+
+def _crossing_bytes(entries: Entries) -> list[int]:
+    """For a cut before each entry: the bytes made earlier and read later."""
+    nodes = [(index, node) for index, entry in enumerate(entries) for node in entry]
+    last_reader = {operand: index for index, node in nodes for operand in node.operands}
+    changes = [0] * (len(entries) + 1)
+    for index, node in nodes:
         for value, result in zip(node.values, node.plan.result_types, strict=True):
             if value in last_reader:
                 changes[index + 1] += result.nbytes
@@ -62,30 +70,31 @@ def _crossing_bytes(nodes: Sequence[Node]) -> list[int]:
     return list(accumulate(changes))
 
 
-def _is_stack(nodes: Sequence[Node], period: int) -> bool:
+def _is_stack(before: Sequence[Node], last: Sequence[Node]) -> bool:
     """A loop comes back to the same tensors, where each layer of a stack brings its own weights."""
-    earlier = {operand for node in nodes[:-period] for operand in node.operands}
+    earlier = {operand for node in before for operand in node.operands}
     new = {
-        operand for node in nodes[-period:] for operand in node.operands if operand <= FIRST_INPUT
+        operand for node in last for operand in node.operands if operand <= FIRST_INPUT
     } - earlier
-    return len(new) > max(1, period // 16)
+    return len(new) > max(1, len(last) // 16)
 
 
-def _decide(data: bytes, nodes: Sequence[Node]) -> _Decision:
-    tokens, length = unpack(data), len(nodes)
+def _decide(data: bytes, entries: Entries) -> _Decision:
+    tokens, length = unpack(data), len(entries)
     later = _Decision(checkpoint=min(length * 3 // 2, LONGEST_REGION))
     period = period_of_tail(tokens)
     if period is None:
         return later
-    if any(token & 1 for token in tokens[-period:]) or _is_stack(nodes, period):
+    last = _nodes(entries[-period:])
+    if any(token & 1 for token in tokens[-period:]) or _is_stack(_nodes(entries[:-period]), last):
         if length < PATIENT_LENGTH:
             return later
         rounds = max(1, PATIENT_LENGTH // period)
     else:
-        rounds = -(-LAUNCH_WORTH // sum(node.plan.weight for node in nodes[-period:]))
+        rounds = -(-LAUNCH_WORTH // sum(node.plan.weight for node in last))
         if length < rounds * period:
             return _Decision(checkpoint=rounds * period)
-    crossing, start = _crossing_bytes(nodes), length - 2 * period
+    crossing, start = _crossing_bytes(entries), length - 2 * period
     # Ties go by token, so that the place does not depend on where the loop was noticed.
     phase = min(
         range(period), key=lambda each: (crossing[start + each], tokens[length - period + each])
@@ -134,7 +143,7 @@ class Pacer:
         decision = _decisions.get(tokens)
         if decision is None:
             program, _, _, _ = self._tape.peek([])
-            decision = _decide(tokens, decode_nodes(program, len(tokens) // WORD, known_plans))
+            decision = _decide(tokens, decode_entries(program, len(tokens) // WORD, known_plans))
             _decisions.put(tokens, decision, len(tokens))
         self._group = decision.group
         if decision.lead:
