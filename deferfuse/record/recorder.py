@@ -105,8 +105,13 @@ class Recorder(TorchDispatchMode):
         return call, made
 
     @classmethod
-    def _forget(cls) -> None:
+    def forget_signatures(cls) -> None:
+        """Plan each call anew. Pending ops keep their plans."""
         cls._plans.clear()
         for forget in cls.on_forget:
             forget()
+
+    @classmethod
+    def _forget(cls) -> None:
+        cls.forget_signatures()
         known_plans.start_generation()
