@@ -2,6 +2,7 @@
 
 import os
 import threading
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -29,10 +30,13 @@ _door: Any = None
 
 
 class _Callbacks:
-    """What the shim calls. All but `activate` are functions of the device's door."""
+    """What the shim calls: `activate`, a function of the device's door, or `module.function`."""
 
     def __getattr__(self, name: str) -> Any:
-        function = activate if name == "activate" else getattr(activate(), name)
+        function = activate
+        if name != "activate":
+            door, (module, _, member) = activate(), name.rpartition(".")
+            function = getattr(import_module(f".{module}", __package__) if module else door, member)
         setattr(self, name, function)
         return function
 
