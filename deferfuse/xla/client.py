@@ -30,6 +30,7 @@ _CURES = {
 
 _aim: ContextVar[Any] = ContextVar("aim", default=None)
 _plans_follow_a_tpu = False
+_adopted: Any = None
 
 
 @contextlib.contextmanager
@@ -105,7 +106,13 @@ def platform() -> str:
 
 
 def device() -> Any:
-    return _aim.get() or _opened()[1]
+    return _aim.get() or _adopted or _opened()[1]
+
+
+def adopt(shared: Any) -> None:
+    """Use the same chip through another client, which also knows a process group's other chips."""
+    global _adopted
+    _adopted = shared
 
 
 @contextlib.contextmanager
