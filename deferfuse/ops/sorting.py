@@ -5,43 +5,33 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ordinals
 from deferfuse.ops.registry import aten, lowering
 from deferfuse.ops.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.sizes import axis_of
 
 Pair = tuple[Array, Array]
 
-_MAGNITUDE = 2**31 - 1  # the bits of an int32 or a float32 other than its sign
+# Below this many elements, the quicker forms for the CPU are not worth their longer compiles.
+_MANY = 2048
 
 
 def _sort_with_positions(array: Array, axis: int) -> Pair:
     return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
 
 
-def _ordinal(array: Array) -> Array:
-    """Integers of at most 32 bits that order and tie as the elements do."""
-    if not dtypes.is_floating(array.dtype):
-        return array
-    array = dtypes.widen(array)
-    bits = lax.bitcast_convert_type(array, dtypes.INT32)
-    return jnp.where(jnp.isnan(array), _MAGNITUDE, jnp.where(bits < 0, -(bits & _MAGNITUDE), bits))
-
-
-def _sort_packed(array: Array, axis: int) -> Pair:
-    """XLA sorts one array of integers five times as fast as a pair of arrays on the CPU."""
-    keys = dtypes.cast(_ordinal(array), dtypes.INT64) << 31
-    packed = keys | lax.broadcasted_iota(dtypes.INT64, array.shape, axis)
-    order = dtypes.cast(lax.sort(packed, axis, is_stable=False) & _MAGNITUDE, dtypes.INT32)
+def _sort_by_ordinals(array: Array, axis: int) -> Pair:
+    order = ordinals.ascending_order(array, axis)
     return elements_along(array, axis, order), order
 
 
 def _ascending(array: Array, axis: int) -> Pair:
     array = jnp.atleast_1d(array)
-    if array.dtype.itemsize > 4 or array.shape[axis] > _MAGNITUDE:
+    if (array.dtype.itemsize > 4 and array.size < _MANY) or array.shape[axis] > ordinals.LONGEST:
         return _sort_with_positions(array, axis)
     ordered: Pair = lax.platform_dependent(
-        cpu=partial(_sort_packed, array, axis), default=partial(_sort_with_positions, array, axis)
+        cpu=partial(_sort_by_ordinals, array, axis),
+        default=partial(_sort_with_positions, array, axis),
     )
     return ordered
 
@@ -60,6 +50,18 @@ def stable_sort(array: Array, *, stable: bool | None, dim: int, descending: bool
     return sort(array, dim, descending)
 
 
+def _largest_positions(keys: Array, count: int) -> Array:
+    def plain() -> Array:
+        return lax.top_k(keys, count)[1]
+
+    if keys.dtype == dtypes.FLOAT32 or keys.size < _MANY or not 0 < 2 * count <= keys.shape[-1]:
+        return plain()
+    positions: Array = lax.platform_dependent(
+        cpu=partial(ordinals.largest_positions, keys, count), default=plain
+    )
+    return positions
+
+
 @lowering(aten.topk)
 def topk(array: Array, count: int, dim: int, largest: bool, ordered: bool) -> Pair:
     array, axis = jnp.atleast_1d(array), axis_of(array, dim)
@@ -70,7 +72,7 @@ def topk(array: Array, count: int, dim: int, largest: bool, ordered: bool) -> Pa
         keys = keys if largest else -keys
     elif not largest:
         keys = ~keys
-    order = jnp.moveaxis(lax.top_k(keys, count)[1], -1, axis)
+    order = jnp.moveaxis(_largest_positions(keys, count), -1, axis)
     return elements_along(array, axis, order), order
 
 

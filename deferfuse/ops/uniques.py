@@ -1,13 +1,16 @@
-"""`unique` and `unique_consecutive`. Only the number of distinct values is read to the host."""
+"""`unique` and `unique_consecutive`. The values themselves are never read to the host."""
 
 import torch
 from torch import Tensor
 
 from deferfuse.ops.data_dependent import true_positions
 from deferfuse.ops.registry import aten, rewrite
+from deferfuse.xla import client
 
 # The distinct values, the inverse indices and the counts. Those not asked for are empty.
 Uniques = tuple[Tensor, Tensor, Tensor]
+
+_WORTH_COUNTING = 4096  # elements, for the price of one more read
 
 
 def _refuse_complex(tensor: Tensor) -> None:
@@ -37,11 +40,30 @@ def _runs(rows: Tensor, order: Tensor | None, with_inverse: bool, with_counts: b
     return rows.index_select(0, starts), inverse, counts
 
 
+def _by_counting(flat: Tensor, with_inverse: bool, with_counts: bool) -> Uniques | None:
+    """Many integers in a narrow range need no sort, which is XLA's slowest part on the CPU."""
+    is_index = flat.dtype in (torch.int32, torch.int64)
+    if not is_index or len(flat) < _WORTH_COUNTING or client.planning_platform() != "cpu":
+        return None
+    least, greatest = torch.stack(flat.aminmax()).tolist()
+    if greatest - least >= len(flat):
+        return None
+    bins = flat - least
+    counts = flat.new_zeros(1 << (greatest - least).bit_length(), dtype=torch.int64)
+    counts.index_add_(0, bins, counts.new_ones(()).expand(len(bins)))
+    nothing = _no_indices(flat)
+    inverse = ((counts > 0).cumsum(0) - 1).index_select(0, bins) if with_inverse else nothing
+    used = true_positions(counts)[:, 0]
+    counts = counts.index_select(0, used) if with_counts else nothing.clone()
+    return (used + least).to(flat.dtype), inverse, counts
+
+
 def _of_elements(tensor: Tensor, sorts: bool, with_inverse: bool, with_counts: bool) -> Uniques:
     _refuse_complex(tensor)
     flat = tensor.reshape(-1)
-    order = flat.argsort(stable=True) if sorts else None
-    values, inverse, counts = _runs(flat, order, with_inverse, with_counts)
+    counted = _by_counting(flat, with_inverse, with_counts) if sorts else None
+    order = flat.argsort(stable=True) if sorts and counted is None else None
+    values, inverse, counts = counted or _runs(flat, order, with_inverse, with_counts)
     return values, inverse.view(tensor.shape) if with_inverse else inverse, counts
 
 

@@ -80,3 +80,12 @@ def test_equal_and_asserts_answer_at_the_call():
     with pytest.raises(RuntimeError, match="not negative"):
         torch._assert_async(values[0] < 0, "not negative")
     assert not deferfuse.stats().fallbacks
+
+
+@pytest.mark.parametrize("spread", [3, 2**40], ids=["counted", "sorted"])
+def test_unique_of_many_integers(fused, spread):
+    def program(device):
+        ids = (torch.randint(-500, 500, (50, 100)) * spread).to(device)
+        return ids.unique(return_inverse=True, return_counts=True)
+
+    assert_matches_cpu(program)

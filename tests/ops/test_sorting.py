@@ -69,3 +69,35 @@ def test_histc_counts_integers_although_the_cpu_does_not():
     experts = torch.tensor([0, 3, 3, 1, 7], dtype=torch.int32)
     counts = experts.to("tpu").histc(4, 0, 3)
     torch.testing.assert_close(counts.cpu(), experts.float().histc(4, 0, 3).int())
+
+
+def many(dtype, narrow):
+    """Enough elements for the CPU platform's own forms, with ties, near ties and extremes."""
+    if dtype.is_floating_point:
+        values = 1 + torch.randint(-300, 300, (3, 900), dtype=dtype) * 2.0**-50
+        values[:, :6] = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, -2.0, 1e300])
+        return values
+    limits = torch.iinfo(dtype)
+    if narrow:
+        return torch.randint(-100, 100, (3, 900), dtype=dtype)
+    values = torch.randint(limits.min, limits.max, (3, 900), dtype=dtype)
+    values[:, :8] = torch.tensor([limits.max - 1, limits.min, limits.max, limits.min + 1] * 2)
+    return values
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64, torch.float64], ids=str)
+def test_sort_and_topk_of_many_elements(fused, dtype):
+    for narrow in (False, True):
+        host = many(dtype, narrow)
+        x = host.to("tpu")
+        results = x.sort(stable=True), x.topk(20), x.t().topk(20, 0, largest=False)
+        ascending, descending = (host.sort(stable=True, descending=each) for each in (False, True))
+        wanted = (
+            ascending,
+            [each[:, :20] for each in descending],
+            [each[:, :20].t() for each in ascending],
+        )
+        for got, expected in zip(results, wanted, strict=True):
+            torch.testing.assert_close(
+                list(got), list(expected), rtol=0, atol=0, equal_nan=True, check_device=False
+            )
