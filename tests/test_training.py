@@ -1,5 +1,7 @@
 """Whole training runs follow the CPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -35,6 +37,55 @@ def test_the_first_step_compiles_what_the_second_needs(fused):
         model(x).sum().backward()
         torch.tpu.synchronize()
     assert deferfuse.stats().compiles == 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(torch.optim.AdamW, amsgrad=True),
+        partial(torch.optim.AdamW, fused=True),
+        partial(torch.optim.SGD, momentum=0.9, nesterov=True),
+        torch.optim.Rprop,
+    ],
+    ids=["adamw", "fused", "sgd", "rprop"],
+)
+def test_an_optimizers_first_step_is_no_compile_of_its_own(fused, make, monkeypatch):
+    monkeypatch.setattr("deferfuse.record.transfers.MOST_HELD_BYTES", 16)
+
+    def program(device):
+        model, x = nn.Linear(3, 2).to(device), torch.randn(5, 3).to(device)
+        optimizer = make([{"params": [model.weight]}, {"params": [model.bias]}], lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+
+        for _ in range(3):
+            optimizer.step(closure)
+        assert "_init_group" not in vars(optimizer)
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_matches_cpu(program, rtol=1e-4, atol=1e-5)
+    assert (deferfuse.stats().launches, deferfuse.stats().compiles) == (3, 1)
+
+
+def test_a_grad_scaler_skips_the_steps_that_overflow(fused):
+    def program(device):
+        model, x = nn.Linear(3, 2).to(device), torch.randn(5, 3).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler, scales = torch.amp.GradScaler(device, 2.0**19, growth_interval=2), []
+        for _ in range(8):
+            with torch.autocast(device, torch.float16):
+                loss = model(x).float().square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        assert min(scales) < 2.0**19
+        return scales, model.state_dict()
+
+    assert_matches_cpu(program, rtol=1e-2, atol=1e-3)
 
 
 def steps_of(model, loss_of, optimizer=None):

@@ -1,14 +1,24 @@
 """Copies and fills."""
 
 from jax import Array
+from torch import Tensor
 
-from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.graph.arrays import ArrayType, dense_order, extent
+from deferfuse.ops.registry import aten, lowering, rewrite
 
 
 @lowering(aten.clone, aten._to_copy, aten.lift_fresh_copy, fuses=True)
 def clone(source: Array) -> Array:
     return source
+
+
+@rewrite(aten._lazy_clone.default)
+def lazy_clone(source: Tensor) -> Tensor:
+    """A clone that keeps any strides. PyTorch's own shares memory until a write."""
+    shape, strides = source.shape, source.stride()
+    if dense_order(shape, strides) is not None or source.numel() == 0:
+        return source.clone()
+    return source.as_strided([extent(shape, strides)], [1]).clone().as_strided(shape, strides)
 
 
 @lowering(aten.copy.default, aten.fill, aten.full_like, shape_only={"self"}, fuses=True)

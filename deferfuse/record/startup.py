@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from deferfuse import ops
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import decode_nodes
 from deferfuse.liveness.analysis import analyze
-from deferfuse.record import modes
+from deferfuse.record import addresses, modes, optimizer_state
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.tape import Tape
@@ -63,6 +66,8 @@ def start() -> None:
     ops.load()
     # JAX warns at every fork, such as a DataLoader's. A child that uses the device gets an error.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
+    addresses.stand_in()
+    register_optimizer_step_pre_hook(optimizer_state.before_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
     atexit.register(_before_exit)
     # Clients of object stores need executors, which close before `atexit` handlers run.

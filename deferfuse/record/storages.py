@@ -7,7 +7,7 @@ import torch
 from deferfuse.graph.arrays import dense_strides, extent
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH, TO_TORCH
 from deferfuse.ops.registry import aten
-from deferfuse.record import host_memory, transfers
+from deferfuse.record import addresses, host_memory, transfers
 from deferfuse.record.transfers import DEVICE, shim
 
 _CPU = torch._C.DispatchKey.CPU
@@ -38,9 +38,13 @@ def resize_storage(tensor: torch.Tensor, size: int, like: torch.Tensor | None = 
     shim.swap_storage(tensor, replacement)
 
 
+def _bytes_needed(like: torch.Tensor, offset: int) -> int:
+    return (offset + extent(like.shape, like.stride())) * like.itemsize if like.numel() else 0
+
+
 def _make_room(owner: torch.Tensor, like: torch.Tensor, offset: int) -> None:
-    size = (offset + extent(like.shape, like.stride())) * like.itemsize
-    if like.numel() and size > owner.untyped_storage().nbytes():
+    size = _bytes_needed(like, offset)
+    if size > owner.untyped_storage().nbytes():
         resize_storage(owner, size, like)
 
 
@@ -97,6 +101,14 @@ def set_storage(
         raise RuntimeError(f"Tensor: invalid storage offset {offset}")
     strides = strides or dense_strides(sizes, range(len(sizes)))
     like = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
+    whole, start = addresses.whole_of(storage)
+    if whole is not storage:
+        if start % tensor.itemsize or _bytes_needed(like, offset) > storage.nbytes():
+            raise RuntimeError(
+                f"A {tensor.dtype} tensor of shape {tuple(sizes)} does not fit, or is not aligned, "
+                f"in bytes {start} to {start + storage.nbytes()} of a storage."
+            )
+        storage, offset = whole, offset + start // tensor.itemsize
     _make_room(_flat(storage, torch.uint8, 0), like, offset)
     aten.set_.source_Storage_storage_offset._op_dk(_CPU, tensor, storage, offset, sizes, strides)
     _adopt_dtype(tensor)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -99,6 +100,47 @@ def test_swapping_a_storages_bytes(fused):
         return x + 0
 
     assert_matches_cpu(program)
+
+
+def test_a_lazy_clone_keeps_strides_and_shares_nothing(fused):
+    def program(device):
+        base = torch.randn(4, 6).to(device) * 2
+        clones = [torch._lazy_clone(each) for each in (base, base.t(), base[1:, ::2], base[:0])]
+        clones[0].add_(1)
+        base.neg_()
+        return base, clones
+
+    assert_matches_cpu(program)
+
+
+def test_a_slice_of_a_storage_shares_its_bytes(fused):
+    def program(device):
+        base = torch.arange(8.0).to(device) + 1
+        storage = base.untyped_storage()
+        middle = torch.empty(0, device=device).set_(storage[4:-4][4:20])
+        middle.mul_(10)
+        storage[24:].fill_(0)
+        storage[:4].copy_(storage[8:12].cpu())
+        return base, middle, storage[5:11].tolist(), storage[9:3].nbytes()
+
+    assert_matches_cpu(program)
+    storage = on_device(4).untyped_storage()
+    for part, size in [(storage[1:9], 2), (storage[4:8], 2)]:
+        with pytest.raises(RuntimeError, match="does not fit, or is not aligned"):
+            torch.empty(0, device="tpu").set_(part, 0, [size])
+
+
+def test_dlpack(fused):
+    x = torch.arange(6.0).reshape(2, 3).to("tpu") + 1
+    alias, row = torch.from_dlpack(x.t()), torch.from_dlpack(x[1])
+    host = np.from_dlpack(x[:, 1:], device="cpu")
+    alias.mul_(2)
+    assert alias.device == row.device == x.device
+    assert (x.tolist(), row.tolist()) == ([[2, 4, 6], [8, 10, 12]], [4, 5, 6])
+    assert host.tolist() == [[2, 3], [5, 6]]
+    with pytest.raises(BufferError, match="only as a copy"):
+        torch.from_dlpack(x[1], copy=False)
+    assert torch.from_dlpack(torch.ones(3)[1:], copy=False).tolist() == [1, 1]
 
 
 def test_pickle(fused):
