@@ -1,0 +1,41 @@
+"""Adapters for libraries that must be told about the `tpu` device. docs/porting.md lists them.
+
+None of these libraries has an entry point for a device, so each adapter is applied when its
+library is imported. A program that imports none of them pays nothing.
+"""
+
+import importlib
+import warnings
+from functools import partial
+from types import ModuleType
+
+from deferfuse.integrations.imports import when_imported
+from deferfuse.record import device
+
+# A library's module, and the adapter whose `adapt` takes it.
+_ADAPTERS = {
+    "fbgemm_gpu": "fbgemm",
+    "lightning.fabric": "lightning",
+    "lightning.pytorch": "lightning",
+    "lightning_fabric": "lightning",
+    "pytorch_lightning": "lightning",
+    "safetensors": "safetensors",
+    "safetensors.torch": "safetensors",
+    "transformers.trainer": "transformers",
+}
+
+
+def _adapt(adapter: str, module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{adapter}").adapt(module)
+    except Exception as error:
+        # A release that the adapter does not know must still import, for use on other devices.
+        warnings.warn(
+            f"deferfuse could not tell {module.__name__} about the tpu device: {error!r}",
+            stacklevel=2,
+        )
+
+
+def install() -> None:
+    if device.shim is not None:
+        when_imported({name: partial(_adapt, adapter) for name, adapter in _ADAPTERS.items()})

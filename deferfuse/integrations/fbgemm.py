@@ -1,0 +1,186 @@
+"""Kernels for the FBGEMM ops that TorchRec's jagged tensors and unsharded modules call.
+
+They are written in ATen ops, and so fuse with their neighbours. FBGEMM supplies the gradients.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+_fbgemm: Any = torch.ops.fbgemm
+_KERNELS: list[Callable[..., Any]] = []
+_library = torch.library.Library("fbgemm", "IMPL")
+
+
+def _kernel(function: Callable[..., Any]) -> Any:
+    """Implement the op of this name."""
+    _KERNELS.append(function)
+    return function
+
+
+@_kernel
+def asynchronous_inclusive_cumsum(lengths: Tensor) -> Tensor:
+    return lengths.flatten().cumsum(0, dtype=lengths.dtype).view(lengths.shape)
+
+
+@_kernel
+def asynchronous_exclusive_cumsum(lengths: Tensor) -> Tensor:
+    return asynchronous_inclusive_cumsum(lengths) - lengths
+
+
+@_kernel
+def asynchronous_complete_cumsum(lengths: Tensor) -> Tensor:
+    if lengths.ndim not in (1, 2):
+        raise RuntimeError(f"Lengths must have 1 or 2 dimensions, but have {lengths.ndim}.")
+    return torch.constant_pad_nd(lengths.cumsum(-1, dtype=lengths.dtype), [1, 0])
+
+
+def _members(starts: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """For each of `total` elements, the segment that holds it and its place there."""
+    places = torch.arange(total, dtype=starts.dtype, device=starts.device)
+    segments = torch.searchsorted(starts.contiguous(), places, right=True) - 1
+    return segments, places - starts.index_select(0, segments)
+
+
+@_kernel
+def offsets_range(offsets: Tensor, total: int) -> Tensor:
+    return _members(offsets, total)[1]
+
+
+@_kernel
+def segment_sum_csr(batch_size: int, bounds: Tensor, values: Tensor) -> Tensor:
+    # Differences of running sums would lose a float's small segments.
+    places = torch.arange(len(values), dtype=bounds.dtype, device=values.device)
+    slots = torch.searchsorted(bounds * batch_size, places, right=True)
+    return values.new_zeros(len(bounds) + 1).index_add_(0, slots, values)[1:-1].clone()
+
+
+def _sources(order: Tensor, lengths: Tensor, total: int | None) -> Tensor:
+    """Where each element comes from when segments of these lengths are taken in `order`."""
+    taken = lengths.index_select(0, order)
+    total = int(taken.sum()) if total is None else total
+    segments, places = _members(asynchronous_exclusive_cumsum(taken), total)
+    starts = asynchronous_exclusive_cumsum(lengths).index_select(0, order)
+    return starts.index_select(0, segments) + places
+
+
+@_kernel
+def permute_2D_sparse_data(
+    order: Tensor,
+    lengths: Tensor,
+    values: Tensor,
+    weights: Tensor | None = None,
+    total: int | None = None,
+) -> Permuted:
+    sources = _sources(order, lengths.sum(1), total)
+    moved = None if weights is None else weights.index_select(0, sources)
+    return lengths.index_select(0, order), values.index_select(0, sources), moved
+
+
+@_kernel
+def permute_2D_sparse_data_input1D(
+    order: Tensor, lengths: Tensor, values: Tensor, stride: int, *rest: Any
+) -> Permuted:
+    lengths, values, weights = permute_2D_sparse_data(
+        order, lengths.reshape(-1, stride), values, *rest
+    )
+    return lengths.flatten(), values, weights
+
+
+@_kernel
+def permute_1D_sparse_data(order: Tensor, lengths: Tensor, values: Tensor, *rest: Any) -> Permuted:
+    return permute_2D_sparse_data_input1D(order, lengths, values, 1, *rest)
+
+
+def _padded_sources(offsets: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """For each place of a padded tensor, its row of the jagged values, and whether it has one."""
+    rows = torch.arange(len(offsets[0]) - 1, device=offsets[0].device)
+    present = torch.ones_like(rows, dtype=torch.bool)
+    for level, size in zip(offsets, sizes, strict=True):
+        ends = level[(rows + 1).clamp(max=len(level) - 1)]
+        rows = level[rows][..., None] + torch.arange(size, device=rows.device)
+        present = present[..., None] & (rows < ends[..., None])
+        rows = rows * present
+    return rows, present
+
+
+@_kernel
+def jagged_to_padded_dense_forward(
+    values: Tensor, offsets: list[Tensor], sizes: list[int], padding: float = 0.0
+) -> Tensor:
+    rows, present = _padded_sources(offsets, sizes)
+    padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding)])
+    return padded[torch.where(present, rows, len(values))]
+
+
+@_kernel
+def jagged_to_padded_dense_backward(dense: Tensor, offsets: list[Tensor], total: int) -> Tensor:
+    rows, present = _padded_sources(offsets, list(dense.shape[1 : len(offsets) + 1]))
+    # The padding goes to one more row, which is dropped.
+    values = dense.new_zeros(total + 1, *dense.shape[len(offsets) + 1 :])
+    return values.index_put_([torch.where(present, rows, total)], dense)[:total].clone()
+
+
+@_kernel
+def dense_to_jagged_forward(
+    dense: Tensor, offsets: list[Tensor], total: int | None = None
+) -> Tensor:
+    total = int(offsets[-1][-1]) if total is None else total
+    return jagged_to_padded_dense_backward(dense, offsets, total)
+
+
+@_kernel
+def kt_regroup_arguments(embeddings: Tensor, *layout: Any) -> Any:
+    """The tables stay on the host, which is where they are read."""
+    return _fbgemm.kt_regroup_arguments(torch.empty(0, device="cpu"), *layout)
+
+
+@_kernel
+def permute_multi_embedding_function(
+    tensors: list[Tensor],
+    moves: Tensor,
+    in_shapes: Tensor,
+    out_shapes: Tensor,
+    widths: list[int],
+    reverse: bool = False,
+) -> list[Tensor]:
+    pieces: list[dict[tuple[int, int], list[Tensor]]] = [defaultdict(list) for _ in widths]
+    for source, target, start, place, width, *_ in moves.tolist():
+        if reverse:
+            source, target, start, place = target, source, place, start
+        pieces[target][place, width].append(tensors[source].narrow(1, start, width))
+    results = []
+    for parts, total in zip(pieces, widths, strict=True):
+        columns, end = [], 0
+        # In a gradient, a key that was used twice has two parts, and an unused one leaves a gap.
+        for (place, width), (first, *others) in sorted(parts.items()):
+            if place > end:
+                columns.append(first.new_zeros(len(first), place - end))
+            columns.append(sum(others, first))
+            end = place + width
+        if end < total or not columns:
+            columns.append(tensors[0].new_zeros(len(tensors[0]), total - end))
+        results.append(torch.cat(columns, 1))
+    return results
+
+
+@_kernel
+def permute_multi_embedding(*arguments: Any) -> list[Tensor]:
+    return permute_multi_embedding_function(*arguments)
+
+
+@_kernel
+def regroup_keyed_tensor(tensors: list[Tensor], *layout: Any) -> list[Tensor]:
+    return permute_multi_embedding_function(tensors, *kt_regroup_arguments(tensors[0], *layout))
+
+
+def adapt(package: ModuleType) -> None:
+    for function in _KERNELS:
+        if hasattr(_fbgemm, function.__name__):
+            _library.impl(function.__name__, function, "PrivateUse1")

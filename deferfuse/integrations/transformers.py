@@ -1,0 +1,51 @@
+"""Makes the checkpoints of Hugging Face's Trainer hold the device's random state.
+
+The Trainer finds the device by itself, but saves the generators of a fixed list of others. Without
+this, dropout would draw other masks after a resume.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+
+from deferfuse.record.device import NAME
+
+# Users store this key, in trainer_state.json. A Trainer without the callback ignores it.
+_KEY = "TpuRandomState"
+
+
+class TpuRandomState(TrainerCallback):
+    _resumed: dict[str, int] | None = None
+
+    def on_train_begin(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        saved = state.stateful_callbacks.get(_KEY) if state.global_step else None
+        self._resumed = saved if args.device.type == NAME else None
+
+    def on_step_begin(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """By now the Trainer has skipped the batches that it had seen, and evaluated if asked."""
+        saved, self._resumed = self._resumed, None
+        if saved is not None:
+            (generator,) = torch.get_device_module(NAME).default_generators
+            # Only rank 0 writes the file. The ranks draw in step, but may have their own seeds.
+            if args.process_index == 0:
+                generator.manual_seed(saved["seed"])
+            generator.set_offset(saved["draws"])
+
+    def _note(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """One of these events comes last before each checkpoint."""
+        if args.device.type == NAME and self._resumed is None:
+            (generator,) = torch.get_device_module(NAME).default_generators
+            noted = {"seed": generator.initial_seed(), "draws": generator.get_offset()}
+            state.stateful_callbacks[_KEY] = noted
+
+    on_step_end = on_epoch_end = on_evaluate = _note
+
+
+def adapt(trainer: ModuleType) -> None:
+    trainer.DEFAULT_CALLBACKS.append(TpuRandomState)
