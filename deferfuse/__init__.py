@@ -10,7 +10,7 @@ from deferfuse.errors import (
     RecompileError,
     RecompileWarning,
 )
-from deferfuse.inspection import explain, no_recompile, reset_stats, stablehlo, stats
+from deferfuse.inspection import compile_for, explain, no_recompile, reset_stats, stablehlo, stats
 from deferfuse.record.block import defer_and_fuse
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "FallbackWarning",
     "RecompileError",
     "RecompileWarning",
+    "compile_for",
     "defer_and_fuse",
     "explain",
     "no_recompile",

@@ -15,6 +15,7 @@ PACKAGE = {
     "stats": [],
     "reset_stats": [],
     "stablehlo": ["tensors"],
+    "compile_for": ["target", "tensors"],
     "explain": [],
     "no_recompile": [],
     **dict.fromkeys(["CompileError", "RecompileError", "DeviceUnavailableError"]),
