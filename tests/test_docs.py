@@ -27,6 +27,7 @@ TORCH_TPU = {
     **{name: [] for name in ("is_available", "is_initialized", "device_count", "current_device")},
     **{name: ["device"] for name in ("synchronize", "set_device", "device", "get_rng_state")},
     **{name: ["device"] for name in ("get_device_name", "get_device_properties")},
+    "pallas": None,
     "manual_seed": ["seed"],
     "manual_seed_all": ["seed"],
     "initial_seed": [],

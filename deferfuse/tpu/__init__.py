@@ -6,6 +6,7 @@ from types import ModuleType
 from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
 from deferfuse.record.modes import EagerMode, set_eager_mode
+from deferfuse.tpu import pallas
 from deferfuse.tpu.devices import (
     current_device,
     device,
@@ -42,6 +43,7 @@ __all__ = [
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "pallas",
     "set_device",
     "set_eager_mode",
     "set_rng_state",
@@ -79,4 +81,5 @@ class _Module(ModuleType):
 def _register() -> None:
     module = sys.modules[__name__]
     module.__class__ = _Module
+    pallas._register()
     _device.register(module)
