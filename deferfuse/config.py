@@ -87,6 +87,21 @@ def local_rank() -> int | None:
     return int(text)
 
 
+def handshake_stage() -> str:
+    variable = "TORCH_TPU_SPMD_HANDSHAKE_STAGE"
+    text = _text(variable).upper()
+    if text.lower() in ("", *_FALSE):
+        return "OFF"
+    if text not in ("COMPILE_STAGE", "DISPATCH_STAGE"):
+        raise _refuse(variable, "OFF, COMPILE_STAGE or DISPATCH_STAGE")
+    return text
+
+
+def network_interface() -> str | None:
+    """The interface through which ranks on several hosts talk, if the user has named one."""
+    return _text("GLOO_SOCKET_IFNAME").partition(",")[0] or None
+
+
 def tier1_size() -> int:
     return _size("DEFERFUSE_TIER1_SIZE", 2**30)
 

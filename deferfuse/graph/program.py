@@ -68,6 +68,14 @@ class Program:
     def has_effect(self) -> bool:
         return any(node.plan.has_effect for node in self.nodes)
 
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """The processes that run this program together, if it has collectives."""
+        steps = (step for node in self.nodes if node.plan.has_effect for step in node.plan.steps)
+        return next(
+            (tuple(step.keywords["ranks"]) for step in steps if "ranks" in step.keywords), ()
+        )
+
     @property
     def argument_types(self) -> list[ArrayType]:
         vectors = [ArrayType((len(words),), dtype) for dtype, words in self.vectors.items()]

@@ -16,6 +16,7 @@ from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
 from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import UNINITIALIZED, Node
 from deferfuse.ops import dtypes, views
+from deferfuse.ops.effects import Chain
 from deferfuse.ops.registry import Lowering
 from deferfuse.xla.client import platform
 
@@ -206,9 +207,12 @@ class ProgramFunction:
         }
         failures: list[Array] = []
         settled = _updates_read_later(program) if platform() == "cpu" else set()
+        chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
             function = self._function(node)
             reads = [values[operand] for operand in node.operands]
+            if chain and node.plan.has_effect:
+                reads = chain.before(reads)
             try:
                 # The device's own trace shows this name.
                 with jax.named_scope(node.plan.name):
@@ -219,6 +223,8 @@ class ProgramFunction:
                 raise CompileError(
                     f"{node.plan.name} at {node.plan.line} could not be lowered: {error}"
                 ) from error
+            if chain and node.plan.has_effect:
+                chain.after(results)
             for value, result in zip(node.values, results, strict=True):
                 values[value] = lax.optimization_barrier(result) if value in settled else result
             failures += failed
@@ -226,4 +232,5 @@ class ProgramFunction:
         outputs = tuple(values[value] for value in program.outputs)
         if not has_flags(program):
             return outputs
-        return (*outputs, jnp.stack(failures) if failures else jnp.zeros(1, bool))
+        flags = jnp.stack(failures) if failures else jnp.zeros(1, bool)
+        return (*outputs, flags | chain.link if chain else flags)

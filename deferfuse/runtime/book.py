@@ -28,7 +28,7 @@ class _Family:
     programs: list[Program] = field(default_factory=list)
 
 
-def _moved(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:
+def moved_offsets(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:
     """Make an input of each offset that differs from what it was."""
     result = list(known)
     for node in graph.nodes:
@@ -93,7 +93,7 @@ class RecipeBook:
         offsets = unpack(region.offsets)
         family = self._families.get(sequence) or _Family(offsets, set(), set(graph.consumed))
         self._families.put(sequence, family, cost)
-        family.offsets = _moved(graph, family.offsets, offsets)
+        family.offsets = moved_offsets(graph, family.offsets, offsets)
         family.live.update(graph.live)
         family.consumed &= graph.consumed
         program = _program_for(graph, family)

@@ -52,7 +52,8 @@ def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
 def _compile(program: Program) -> Compiled:
     module, checks = lower(program)
     options = compiler_options(program.options)
-    return Compiled(Executable.compile(module, options, _result_types(program, checks)), checks)
+    results = _result_types(program, checks)
+    return Compiled(Executable.compile(module, options, results, program.ranks), checks)
 
 
 def _first_refused(program: Program) -> int:
@@ -112,4 +113,5 @@ def deserialize(data: bytes, program: Program) -> Compiled:
     header, _, body = data.partition(b"\n")
     checks = [Check(*fields) for fields in json.loads(header)]
     options = compiler_options(program.options)
-    return Compiled(Executable.deserialize(body, options, _result_types(program, checks)), checks)
+    results = _result_types(program, checks)
+    return Compiled(Executable.deserialize(body, options, results, program.ranks), checks)

@@ -52,6 +52,9 @@ class Launcher:
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
         self._observer: Callable[[Region], None] | None = None
+        # Set while a collective is pending. It launches and dequeues a region that holds one, and
+        # says whether it did: only ranks that agree may launch it, and never twice.
+        self.gate: Callable[[Region], bool] | None = None
 
     def observe(self, observer: Callable[[Region], None] | None) -> None:
         """Show each region, perhaps more than once, when all before it have been launched."""
@@ -103,6 +106,10 @@ class Launcher:
         queue = self.queue
         while queue:
             region = queue[0]
+            if self.gate is not None:
+                wait = True
+                if self.gate(region):
+                    continue
             try:
                 if not self.run(region, wait or len(queue) > _MOST_QUEUED):
                     for later in queue[1:]:
@@ -161,6 +168,35 @@ class Launcher:
         self._launch(region, job.recipe, self.pool.finish(job))
         return True
 
+    def run_as(self, region: Region, recipe: Recipe, before: Callable[[], None]) -> Buffer:
+        """For the gate: compile this very recipe, call `before`, launch, and return the flags."""
+        if self._observer is not None:
+            self._observer(region)
+        compiled = self.pool.tier1.get(recipe.key)
+        counters.tier1_hits += compiled is not None
+        if compiled is None:
+            job = self.pool.request(recipe)
+            job.wait()
+            self._plain.clear()
+            compiled = self.pool.finish(job)
+        before()
+        return self._launch(region, recipe, compiled)
+
+    def change_device(self, device: Any) -> None:
+        """Move every value to another client's device, and forget what was loaded on the old."""
+        with self.lock:
+            self.synchronize()
+            buffers.use_device(device)
+            for identity, buffer in list(self.buffers.items()):
+                try:
+                    self.buffers[identity] = buffers.upload(buffers.download(buffer))
+                except DeviceError as error:
+                    self.ledger.failed[identity] = Fault.of(error)
+                    del self.buffers[identity]
+            self.book = RecipeBook()
+            self.pool.tier1.clear()
+            self._plain.clear()
+
     def _request(self, region: Region) -> Job:
         job = self._waiting.get(region.first)
         if job is None:
@@ -177,7 +213,7 @@ class Launcher:
             finally:
                 self.lock.release()
 
-    def _launch(self, region: Region, recipe: Recipe, compiled: Compiled | None) -> None:
+    def _launch(self, region: Region, recipe: Recipe, compiled: Compiled | None) -> Buffer | None:
         table, first, ledger = self.buffers, region.first, self.ledger
         for identity in region.dropped:
             table.pop(identity, None)
@@ -206,6 +242,7 @@ class Launcher:
             self._finish_fused(region, recipe, flags)
         for identity in region.consumed:
             table.pop(identity, None)
+        return flags
 
     def _finish_fused(self, region: Region, recipe: Recipe, flags: Buffer | None) -> None:
         if flags is not None and len(recipe.program.nodes) > 1:
