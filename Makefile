@@ -34,4 +34,5 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable ".[$*]"
+	$(if $(filter test,$*),$(INSTALL) --no-deps torchrec)
 	touch $@

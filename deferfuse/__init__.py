@@ -1,5 +1,6 @@
 """Makes eager PyTorch run like compiled code. docs/api.md lists the public names."""
 
+from deferfuse import integrations as _integrations
 from deferfuse import tpu as _tpu
 from deferfuse.errors import (
     CacheWarning,
@@ -31,3 +32,4 @@ __all__ = [
 ]
 
 _tpu._register()
+_integrations.install()
