@@ -4,17 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, long_division
 from deferfuse.ops.registry import Require, aten, elementwise
 
 
 def _require_divisor(divisor: Array, require: Require) -> None:
     if not dtypes.is_inexact(divisor.dtype):
         require(divisor != 0, RuntimeError, "divided an integer by zero (ZeroDivisionError)")
-
-
-def _truncated_remainder(left: Array, right: Array) -> Array:
-    return lax.rem(*jnp.broadcast_arrays(left, right))
 
 
 def _overshoots(remainder: Array, divisor: Array) -> Array:
@@ -27,10 +23,10 @@ def _truncate(array: Array) -> Array:
 
 
 def _floored_quotient(left: Array, right: Array) -> Array:
-    remainder = _truncated_remainder(left, right)
+    remainder = long_division.remainder(left, right)
     excess = _overshoots(remainder, right).astype(left.dtype)
     if not dtypes.is_inexact(left.dtype):
-        return lax.div(*jnp.broadcast_arrays(left, right)) - excess
+        return long_division.quotient(left, right) - excess
     # floor(left / right) would make 1 // 0.1 be 10, although 0.1 is a little over a tenth.
     whole = jnp.round(divide(left - remainder, right) - excess)
     quotient = divide(left, right)
@@ -63,7 +59,7 @@ def divide_and_round(
     if rounding_mode == "floor":
         return _floored_quotient(left, right)
     if not dtypes.is_inexact(left.dtype):
-        return lax.div(*jnp.broadcast_arrays(left, right))
+        return long_division.quotient(left, right)
     # The CPU rounds a narrow quotient before it truncates it, unless the divisor is one number.
     quotient = divide(left, right)
     return _truncate(quotient if right.size == 1 else dtypes.cast(quotient, result.dtype))
@@ -72,7 +68,7 @@ def divide_and_round(
 @elementwise(aten.fmod, promotion="compare")
 def fmod(left: Array, right: Array, *, require: Require) -> Array:
     _require_divisor(right, require)
-    return _truncated_remainder(left, right)
+    return long_division.remainder(left, right)
 
 
 @elementwise(aten.remainder, promotion="compare")
@@ -83,13 +79,13 @@ def remainder(left: Array, right: Array, *, require: Require) -> Array:
 
 @elementwise(aten.gcd)
 def greatest_common_divisor(left: Array, right: Array) -> Array:
-    return jnp.gcd(left, right)
+    return long_division.greatest_common_divisor(left, right)
 
 
 @elementwise(aten.lcm)
 def least_common_multiple(left: Array, right: Array) -> Array:
-    divisor = jnp.gcd(left, right)
-    return jnp.abs(left // jnp.where(divisor == 0, 1, divisor) * right)
+    divisor = long_division.greatest_common_divisor(left, right)
+    return jnp.abs(long_division.quotient(left, jnp.where(divisor == 0, 1, divisor)) * right)
 
 
 @elementwise(aten.floor)

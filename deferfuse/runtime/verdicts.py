@@ -14,7 +14,7 @@ from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.tpu_limits import falls_back_on_a_tpu
 from deferfuse.ops.tracing import Check
 from deferfuse.runtime import building
-from deferfuse.xla import client, compiler, offline
+from deferfuse.xla import client, offline
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def judge(
         except Exception as error:
             cause = error.__cause__ if isinstance(error, CompileError) else None
             return Verdict(offline.Answer(error=str(cause or error)))
-        answer = offline.compile_apart(target, module, compiler.default_options(), wanted, limit)
+        options = building.compiler_options(program.options)
+        answer = offline.compile_apart(target, module, options, wanted, limit)
     if answer.out_of_hbm and not answer.hbm_bytes:
         sizes = [each.nbytes for each in (*program.inputs.values(), *program.outputs.values())]
         answer = replace(answer, hbm_bytes=max(sum(sizes), capacity(target) + 1))
@@ -141,7 +142,7 @@ def report(target: str, programs: Sequence[Program]) -> TargetReport:
     for program in programs:
         for declined, run in groupby(program.nodes, lambda node: falls_back_on_a_tpu(node.plan)):
             if declined:
-                fallbacks.update(node.plan.name for node in run)
+                fallbacks.update(f"aten::{node.plan.name}" for node in run)
                 continue
             part = part_of(program, list(run))
             verdicts.append(verdict := judge(target, part, ("stablehlo", "hlo")))
