@@ -10,6 +10,7 @@ import torch
 
 from deferfuse.errors import DeviceUnavailableError
 from deferfuse.record import shim as builder
+from deferfuse.record.untraced import untraced
 
 NAME = "tpu"
 # Their CPU kernels look only at sizes and strides.
@@ -32,12 +33,13 @@ _door: Any = None
 class _Callbacks:
     """What the shim calls: `activate`, a function of the device's door, or `module.function`."""
 
+    @untraced
     def __getattr__(self, name: str) -> Any:
         function = activate
         if name != "activate":
             door, (module, _, member) = activate(), name.rpartition(".")
             function = getattr(import_module(f".{module}", __package__) if module else door, member)
-        setattr(self, name, function)
+        setattr(self, name, untraced(function))
         return function
 
 
@@ -78,6 +80,7 @@ def is_active() -> bool:
     return _door is not None and not is_in_bad_fork()
 
 
+@untraced
 def start_runtime() -> None:
     """Open the platform and load the lowerings, for either door."""
     global _started_in
@@ -99,6 +102,7 @@ def is_started() -> bool:
     return _started_in == os.getpid()
 
 
+@untraced
 def activate() -> Any:
     """Start the device on its first use, and return its door."""
     global _door

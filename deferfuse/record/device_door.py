@@ -20,6 +20,7 @@ from deferfuse.record.recorder import Recorder, unobserved
 from deferfuse.record.signature import LANDMARKS
 from deferfuse.record.steps import Unplannable
 from deferfuse.record.transfers import DEVICE, shim
+from deferfuse.record.untraced import untraced
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import line_number
 from deferfuse.runtime.repeats import Pacer
@@ -84,7 +85,7 @@ def _copy_from(
 
 
 # Ops that move data or metadata, and record nothing themselves.
-_DIRECT: dict[schemas.Op, Callable[..., Any]] = {
+DIRECT: dict[schemas.Op, Callable[..., Any]] = {
     aten.copy_.default: _copy,
     aten._copy_from.default: _copy_from,
     aten._local_scalar_dense.default: transfers.item,
@@ -93,6 +94,8 @@ _DIRECT: dict[schemas.Op, Callable[..., Any]] = {
     aten.set_.default: storages.set_empty,
     aten.record_stream.default: lambda tensor, stream: None,
 }
+# Ops that are not the Recorder's to plan. Each function returns the shim's plan for a call.
+PLANNERS: dict[schemas.Op, Callable[[Values], Any]] = {}
 
 
 def describe(name: str, overload: str) -> tuple[Operator, int, int]:
@@ -107,7 +110,7 @@ def _decoders(operator: Operator) -> list[tuple[int, Callable[[int], Any]]]:
     return [(index, _ENUMERATIONS[kind]) for index, kind in kinds if kind in _ENUMERATIONS]
 
 
-def _check_devices(operator: Operator, values: Values) -> None:
+def check_devices(operator: Operator, values: Values) -> None:
     for index, value in enumerate(values):
         if isinstance(value, torch.Generator) and value.device.type != DEVICE.type:
             raise RuntimeError(
@@ -124,6 +127,12 @@ def _check_devices(operator: Operator, values: Values) -> None:
                 )
     if (requested := operator.named(values).get("device")) is not None and requested.index:
         raise RuntimeError(f"{requested} does not exist: a process has one device, {DEVICE}.")
+
+
+def has_host_elements(operator: Operator, values: Values) -> bool:
+    """Whether the call is of a foreach op, and must go element by element."""
+    lists = [value for value in values if operator.foreach and isinstance(value, list)]
+    return any(each.is_cpu for each in tensors_in(lists))
 
 
 def _native(made: CallPlan) -> Any:
@@ -150,7 +159,9 @@ def record(operator: Operator, values: Values) -> tuple[Any, Any]:
         if values[index] is not None:
             values[index] = decode(values[index])
     with unobserved():
-        direct = _DIRECT.get(operator.op, operator.rewrite)
+        if operator.op in PLANNERS:
+            return PLANNERS[operator.op](values), None
+        direct = DIRECT.get(operator.op, operator.rewrite)
         if direct is not None:
             positional, keywords = operator.split(values)
             result = direct(*positional, **keywords)
@@ -161,12 +172,11 @@ def record(operator: Operator, values: Values) -> tuple[Any, Any]:
             each.is_cpu and each.dim() for each in tensors_in(values)
         ):
             return None, fallback.run(operator, values, "it takes CPU tensors")
-        lists = [value for value in values if operator.foreach and isinstance(value, list)]
-        if any(each.is_cpu for each in tensors_in(lists)):
+        if has_host_elements(operator, values):
             return None, operator.call_kernel(
                 torch._C.DispatchKey.CompositeExplicitAutograd, values
             )
-        _check_devices(operator, values)
+        check_devices(operator, values)
         try:
             _, made = Recorder.plan(operator, values, _Device(), storages.resize_strided)
         except Unplannable as refusal:
@@ -187,6 +197,7 @@ def pace(cue: int) -> None:
         _pacer.answer(Cue(cue))
 
 
+@untraced
 def _after_op(blocking: bool) -> None:
     if not blocking:
         launcher.launch_op(shim)
@@ -224,5 +235,5 @@ def open_door() -> None:
     registration.print_from_the_host()
     registration.swap_bytes_on_the_host()
     shim.activate(
-        registration.whole_ops(_DIRECT), registration.autocast_ops(), LANDMARKS, _after_op
+        registration.whole_ops(DIRECT), registration.autocast_ops(), LANDMARKS, _after_op
     )

@@ -30,6 +30,16 @@ class CallPlan:
     repeatable: bool
     native: Any = None
 
+    def results(self, call: Call, fresh: list[torch.Tensor]) -> Any:
+        """What the call returns, given a tensor for each of the `fresh` views."""
+        returns: list[Any] = []
+        for argument, is_list, items in self.returns:
+            picked = [fresh[item] if item >= 0 else None for item in items]
+            returns.append(
+                call.values[argument] if argument >= 0 else picked if is_list else picked[0]
+            )
+        return call.operator.from_list(returns)
+
 
 class ResizeFirst(Exception):
     """These `out=` tensors must take these sizes and strides before the call can be planned."""

@@ -86,7 +86,7 @@ class Recorder(TorchDispatchMode):
         if known is not None:
             return call, known
         if len(cls._plans) >= _MOST_PLANS or len(known_plans) >= _MOST_PLANS:
-            cls._forget()
+            cls.forget()
         try:
             with unobserved():
                 twin = twin_of(call)
@@ -112,6 +112,6 @@ class Recorder(TorchDispatchMode):
             forget()
 
     @classmethod
-    def _forget(cls) -> None:
+    def forget(cls) -> None:
         cls.forget_signatures()
         known_plans.start_generation()
