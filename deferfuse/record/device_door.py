@@ -233,7 +233,6 @@ def open_door() -> None:
     torch.autograd.set_multithreading_enabled(False)
     _libraries.append(registration.allow_moving_parameters())
     registration.print_from_the_host()
-    registration.swap_bytes_on_the_host()
     shim.activate(
         registration.whole_ops(DIRECT), registration.autocast_ops(), LANDMARKS, _after_op
     )
