@@ -1,7 +1,7 @@
 """Scaled dot-product attention. The device takes the CPU's route to it, and so the CPU's ops.
 
-Arrays are (batch, head, position, feature). A large call runs a few heads at a time, so that its
-scores never exist all at once.
+Arrays are (batch, head, position, feature). On a TPU most calls go to a Pallas kernel. Otherwise a
+large call runs a few heads at a time, so that its scores never exist all at once.
 """
 
 import math
@@ -12,13 +12,17 @@ from functools import partial, reduce
 import jax.numpy as jnp
 from jax import Array, lax
 
-from deferfuse.ops.dtypes import INT32, cast, computation_dtype, widen
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops.dtypes import FLOAT32, INT32, cast, computation_dtype, widen
 from deferfuse.ops.registry import aten, lowering
+from deferfuse.xla import client, kernels
 
 # The scores of one pass. On a CPU they should stay in its cache, and elsewhere in its memory.
 _MOST_SCORES_ON_CPU, _MOST_SCORES = 2**18, 2**27
 # A long causal call is cut into bands of queries, each of which skips the keys after it.
 _BANDS, _NARROWEST_BAND = 4, 128
+# The kernel pads a length to a multiple of the first, and keeps whole heads in VMEM.
+_SHORTEST_FOR_KERNEL, _WIDEST_FOR_KERNEL = 128, 256
 
 Arrays = list[Array]
 
@@ -148,6 +152,38 @@ def _run(function: Callable[..., Arrays], mask: Array | None, *arrays: Array) ->
     return results
 
 
+def _suits_kernel(query: Array, key: Array) -> bool:
+    return (
+        client.platform() == "tpu"
+        and _is_static(query, key)
+        and query.dtype in (jnp.float32, jnp.bfloat16)
+        and min(query.shape[2], key.shape[2]) >= _SHORTEST_FOR_KERNEL
+        and query.shape[3] <= _WIDEST_FOR_KERNEL
+    )
+
+
+def _run_kernel(
+    plain: _Attention,
+    direction: str,
+    results: Sequence[Array | ArrayType],
+    mask: Array | None,
+    *arrays: Array,
+) -> Arrays:
+    """`results` have the types of the kernel's."""
+    # Importing Pallas would slow every start.
+    from deferfuse.xla.flash_attention import FlashAttention
+
+    key, _, query = arrays[:3]
+    precision = lax.Precision(plain.precision).name.lower()
+    kernel = FlashAttention(plain.causal, plain.scale, precision, query.shape, key.shape)
+    function = getattr(kernel, direction)
+    types = [ArrayType(each.shape, each.dtype) for each in results]
+    if mask is None:
+        return kernels.call(partial(function, None), arrays, types)
+    mask = jnp.broadcast_to(mask, (*(1, 1, 1, *mask.shape)[-4:-1], key.shape[2]))
+    return kernels.call(function, [mask, *arrays], types)
+
+
 def _describe(query: Array, causal: bool, scale: float | None, precision: str) -> _Attention:
     return _Attention(causal, 1 / math.sqrt(query.shape[-1]) if scale is None else scale, precision)
 
@@ -164,7 +200,11 @@ def attention(
     scale: float | None,
     precision: str,
 ) -> Arrays:
-    return _run(_describe(query, causal, scale, precision).forward, attn_mask, key, value, query)
+    plain = _describe(query, causal, scale, precision)
+    if not _suits_kernel(query, key):
+        return _run(plain.forward, attn_mask, key, value, query)
+    results = query, ArrayType(query.shape[:3], FLOAT32)
+    return _run_kernel(plain, "forward", results, attn_mask, key, value, query)
 
 
 @lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -182,5 +222,8 @@ def attention_backward(
     scale: float | None,
     precision: str,
 ) -> Arrays:
-    backward = _describe(query, causal, scale, precision).backward
-    return _run(backward, attn_mask, key, value, query, gradient, output, log_total[..., None])
+    plain = _describe(query, causal, scale, precision)
+    arrays = key, value, query, gradient, output, log_total[..., None]
+    if not _suits_kernel(query, key):
+        return _run(plain.backward, attn_mask, *arrays)
+    return _run_kernel(plain, "backward", (query, key, value), attn_mask, *arrays)

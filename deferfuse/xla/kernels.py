@@ -54,6 +54,11 @@ class Scope:
             interpret.set_local(previous)
 
 
+def _usual_scope(wide: bool) -> Scope:
+    """On a TPU, Pallas calls become Mosaic. Elsewhere they are interpreted."""
+    return Scope(wide, interpret=None if client.platform() == "tpu" else True)
+
+
 def _result_types(*_: Any, results: Sequence[ArrayType], **__: Any) -> list[core.ShapedArray]:
     return [core.ShapedArray(each.shape, each.dtype) for each in results]
 
@@ -70,9 +75,13 @@ mlir.register_lowering(_kernel_call, _lower)
 
 
 def call(
-    function: Function, arrays: Sequence[Array], results: Sequence[ArrayType], scope: Scope
+    function: Function,
+    arrays: Sequence[Array],
+    results: Sequence[ArrayType],
+    scope: Scope | None = None,
 ) -> list[Array]:
     """Put `function(*arrays)` into the region that is being traced."""
+    scope = scope or _usual_scope(wide=False)
     return list(_kernel_call.bind(*arrays, function=function, results=tuple(results), scope=scope))
 
 
@@ -104,12 +113,11 @@ class Traced:
 
 
 def trace(function: Function, operands: Sequence[ArrayType], wide: bool) -> Traced:
-    """On a TPU, Pallas calls become Mosaic. Elsewhere they are interpreted."""
-    if client.platform() == "tpu":
-        return Traced(function, operands, Scope(wide))
     try:
-        return Traced(function, operands, Scope(wide, interpret=True))
+        return Traced(function, operands, _usual_scope(wide))
     except NotImplementedError as error:
+        if client.platform() == "tpu":
+            raise
         from jax.experimental.pallas.tpu import InterpretParams
 
         # This interpreter knows more of the TPU, such as its random bits, but it is Python.

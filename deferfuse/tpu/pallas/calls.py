@@ -4,6 +4,7 @@ The op takes the function's digest as a static argument, which puts its code int
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -48,6 +49,12 @@ def _is_wide(dtype: np.dtype) -> bool:
     return dtype.itemsize == (16 if dtype.kind == "c" else 8)
 
 
+def _spare_the_command_line() -> None:
+    """Tokamax gives `sys.argv` to absl, which raises at any option that is the script's own."""
+    if "tokamax" in sys.modules and not any(each.startswith("--tokamax") for each in sys.argv[1:]):
+        sys.modules["absl.flags"].FLAGS.mark_as_parsed()
+
+
 @contextlib.contextmanager
 def _as_if_called_directly() -> Iterator[None]:
     """A function may use PyTorch while it is traced, as Helion's do."""
@@ -73,6 +80,7 @@ class Kernel:
         _kernels[self._digest] = self
 
     def _trace(self) -> kernels.Traced:
+        _spare_the_command_line()
         try:
             with _as_if_called_directly():
                 traced = kernels.trace(self.function, self.operands, self.wide)

@@ -1,0 +1,128 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import deferfuse
+from deferfuse.ops import attention
+from tests.ops.layers import assert_layer_matches_cpu
+
+pytestmark = pytest.mark.usefixtures("fused")
+long = partial(pytest.param, marks=pytest.mark.long)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Takes the kernel on any platform, and checks that both directions did."""
+    directions, run_kernel = [], attention._run_kernel
+
+    def watched(plain, direction, *arguments):
+        directions.append(direction)
+        return run_kernel(plain, direction, *arguments)
+
+    monkeypatch.setattr(attention, "_suits_kernel", lambda query, key: True)
+    monkeypatch.setattr(attention, "_run_kernel", watched)
+    yield
+    assert set(directions) == {"forward", "backward"}
+
+
+def operands(rows, columns, dtype=torch.float32, features=8):
+    sizes = (4, rows), (2, columns), (2, columns)
+    return [torch.randn(2, heads, length, features, dtype=dtype) for heads, length in sizes]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "causal", "mask_shape"),
+    [
+        (1000, 700, True, None),
+        (520, 530, False, (2, 1, 520, 530)),
+        long(520, 1030, True, None),
+        long(128, 128, False, None),
+        long(130, 600, False, (2, 1, 1, 600)),
+        long(140, 150, False, (140, 150)),
+        long(140, 160, False, (1, 4, 140, 1)),
+    ],
+)
+def test_the_kernel_matches_the_cpu(interpreted, rows, columns, causal, mask_shape):
+    inputs = operands(rows, columns)
+    if mask_shape is not None:
+        allowed = torch.rand(mask_shape) < 0.7
+        # A row that sees nothing, and rows that see nothing in their first block of keys.
+        allowed[..., 1:2, :] = allowed[..., :3, : min(400, columns // 3 * 2)] = False
+        inputs.append(allowed)
+    attend = partial(scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
+    assert_layer_matches_cpu(attend, *inputs)
+
+
+@pytest.mark.long
+def test_the_kernel_in_bfloat16_with_an_additive_mask(interpreted):
+    bias = torch.randn(1, 4, 150, 170, dtype=torch.bfloat16)
+    bias[..., 100:] = torch.finfo(torch.bfloat16).min
+
+    def attend(query, key, value):
+        mask = bias.to(query.device)
+        return scaled_dot_product_attention(query, key, value, mask, scale=0.2, enable_gqa=True)
+
+    # Both sides round the weights to bfloat16 before they sum 100 of them.
+    assert_layer_matches_cpu(attend, *operands(150, 170, torch.bfloat16), atol=0.03, rtol=0.016)
+
+
+def test_each_precision_is_as_exact_as_its_passes():
+    from deferfuse.xla.flash_attention import FlashAttention
+
+    left, right = torch.randn(2, 16, 128)
+    exact = (left.double() @ right.double().T).numpy()
+    errors = [
+        abs(kernel._product(left.numpy(), right.numpy(), 1, 1) - exact).max()
+        for name in ("default", "high", "highest")
+        for kernel in [FlashAttention(False, 1.0, name, (), ())]
+    ]
+    assert 0.5 > errors[0] > 1e-2 > 1e-3 > errors[1] > 5e-5 > errors[2]
+
+
+def compiled(target, inputs, mask=None, **options):
+    leaves = [each.to("tpu").requires_grad_() for each in inputs]
+    mask = None if mask is None else mask.to("tpu")
+    output = scaled_dot_product_attention(*leaves, mask, enable_gqa=True, **options)
+    return deferfuse.compile_for(target, output, *torch.autograd.grad(output, leaves, output))
+
+
+def kernel_count(report):
+    return report.hlo.count('custom_call_target="tpu_custom_call"')
+
+
+def test_both_directions_compile_to_mosaic():
+    report = compiled("v6e", operands(128, 200, torch.bfloat16, 64), torch.rand(2, 1, 1, 200) < 0.7)
+    assert kernel_count(report) == 3
+    assert "dot_general" not in report.stablehlo
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("target", "rows", "columns", "features", "dtype", "mask_shape"),
+    [
+        ("v6e", 1024, 1024, 128, torch.bfloat16, None),
+        ("v5e", 1024, 1024, 256, torch.float32, (2, 4, 1024, 1024)),
+        ("v5p", 577, 577, 80, torch.bfloat16, (577, 577)),
+        ("tpu7x", 130, 260, 6, torch.float32, None),
+    ],
+)
+def test_the_kernel_compiles_for_each_chip(target, rows, columns, features, dtype, mask_shape):
+    mask = None if mask_shape is None else torch.randn(mask_shape, dtype=dtype)
+    inputs = operands(rows, columns, dtype, features)
+    assert kernel_count(compiled(target, inputs, mask, is_causal=mask is None)) == 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "features"),
+    [(1, torch.bfloat16, 8), (128, torch.float16, 8), (128, torch.bfloat16, 512)],
+)
+def test_other_calls_keep_the_plain_lowering_on_a_tpu(rows, dtype, features):
+    from deferfuse.xla import client
+
+    inputs = [each.to("tpu") for each in operands(rows, 128, dtype, features)]
+    output = scaled_dot_product_attention(*inputs, enable_gqa=True)
+    with client.aiming_at("v6e"):
+        text = deferfuse.stablehlo(output)
+    assert "dot_general" in text and "tpu_custom_call" not in text
