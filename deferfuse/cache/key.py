@@ -33,5 +33,5 @@ def key_of(program: Program, options: int) -> CacheKey:
     return CacheKey(
         fingerprint((templates, wiring(program), list(program.donations))),
         fingerprint((dimensions, list(program.donations.values()))),
-        options,
+        fingerprint((options, program.options)) if program.options else options,
     )

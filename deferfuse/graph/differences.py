@@ -104,6 +104,10 @@ def _between(old: Program, new: Program) -> Difference:
     for first, second in pairs:
         if old.offsets_of(first) != new.offsets_of(second):
             return _at(second.plan, "a slice's offset moved, and is an input from now on,", None)
+    if old.options != new.options:
+        return Difference(
+            f"the compiler options went from {dict(old.options)} to {dict(new.options)}"
+        )
     if len(old.outputs) != len(new.outputs):
         return Difference(f"{len(new.outputs)} results were still in use, not {len(old.outputs)}")
     if len(old.donations) != len(new.donations):

@@ -22,9 +22,8 @@ from deferfuse.record.signature import Call
 from deferfuse.record.steps import Unplannable
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.repeats import Pacer
+from deferfuse.runtime.uploads import Uploader
 
-# Pending ops keep copies of the tensors that they read. This many bytes of them end a region.
-MOST_HELD_BYTES = 2**30
 _CPU = torch.device("cpu")
 
 
@@ -40,7 +39,7 @@ class HostDoor:
             self.tape, lambda reason: launcher.materialize(self.tape, reason, wait=False)
         )
         self._written: set[int] = set()  # ids of the tensors that the current call writes
-        self._held_bytes = 0
+        self._uploader = Uploader(self.tape)
 
     def _is_stale(self, tensor: torch.Tensor) -> bool:
         cell = self.tape.find(tensor)
@@ -126,7 +125,7 @@ class HostDoor:
                 self._pacer.answer(cue)
         for index in plan.reads:
             if not operands[index].stale and not operands[index].value:
-                self._upload(operands[index])
+                operands[index].value = self._uploader.upload(self._memory(operands[index]))
         results = [
             torch.empty_strided(view.shape, view.strides, dtype=TO_TORCH[view.dtype], device="cpu")
             for view in made.fresh
@@ -158,15 +157,6 @@ class HostDoor:
                 "A storage was shrunk inside defer_and_fuse while its value was in use."
             )
         return host_memory.array_at(storage, storage.data_ptr(), cell.type)
-
-    def _upload(self, cell: Cell) -> None:
-        _, pending = self.tape.counts()
-        self._held_bytes = self._held_bytes + cell.type.nbytes if pending else 0
-        if self._held_bytes > MOST_HELD_BYTES:
-            self._held_bytes = 0
-            launcher.materialize(self.tape, "memory")
-        launcher.collect(self.tape)
-        cell.value = launcher.upload(self._memory(cell))
 
     def _write_back(self, cell: Cell) -> None:
         with launcher.lock:

@@ -4,14 +4,11 @@ import enum
 from contextlib import ContextDecorator
 from typing import Any, Self
 
-import torch
-
 from deferfuse import config
 from deferfuse.record import device
+from deferfuse.record.thread_settings import ThreadSetting
 
-# PyTorch carries thread-local Python objects to autograd's threads. csrc/repeat.h reads this one.
-_KEY = "deferfuse.mode"
-_UNSET = -1
+_local = ThreadSetting("deferfuse.mode")
 
 
 class EagerMode(enum.Enum):
@@ -30,18 +27,6 @@ def _checked(mode: Any) -> EagerMode:
         known = ", ".join(f"torch.tpu.EagerMode.{each.name}" for each in EagerMode)
         raise TypeError(f"The eager mode must be one of {known}, not {mode!r}.")
     return mode
-
-
-def _local() -> int:
-    return int(torch._C._get_obj_in_tls(_KEY)) if torch._C._is_key_in_tls(_KEY) else _UNSET
-
-
-def _set_local(value: int) -> None:
-    # The shim looks the key up for every op, and that is quickest when there is none.
-    if value == _UNSET and hasattr(torch._C, "_remove_obj_from_tls"):
-        torch._C._remove_obj_from_tls(_KEY)
-    else:
-        torch._C._stash_obj_in_tls(_KEY, value)
 
 
 def _store(mode: EagerMode) -> EagerMode:
@@ -63,12 +48,12 @@ def global_mode() -> EagerMode:
 
 def set_global_mode(mode: EagerMode) -> None:
     _store(_checked(mode))
-    _set_local(_UNSET)
+    _local.set(None)
 
 
 def current_mode() -> EagerMode:
-    local = _local()
-    return global_mode() if local == _UNSET else EagerMode(local)
+    local = _local.get()
+    return global_mode() if local is None else EagerMode(local)
 
 
 class set_eager_mode(ContextDecorator):
@@ -79,19 +64,19 @@ class set_eager_mode(ContextDecorator):
 
     def __init__(self, mode: EagerMode) -> None:
         self._mode = _checked(mode)
-        self._previous = [_local()]
+        self._previous = [_local.get()]
         self._applied = True
-        _set_local(mode.value)
+        _local.set(mode.value)
 
     def __enter__(self) -> Self:
         if not self._applied:
-            self._previous.append(_local())
+            self._previous.append(_local.get())
         self._applied = False
-        _set_local(self._mode.value)
+        _local.set(self._mode.value)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _set_local(self._previous.pop())
+        _local.set(self._previous.pop())
 
     def __call__(self, function: Any) -> Any:
         if self._applied:

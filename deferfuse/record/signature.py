@@ -9,6 +9,7 @@ import torch
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.registry import SPECIAL_VALUES
+from deferfuse.record import context
 from deferfuse.record.operators import Operator, Values
 
 _LIMITS = (
@@ -69,7 +70,9 @@ class Call:
         # Whether a write overlaps a read is PyTorch's to judge, and depends on the offsets.
         if operator.written and len(self.tensors) > len(self.operands):
             parts += [tensor.storage_offset() for tensor in self.tensors]
-        self.signature = (operator, torch.get_default_dtype(), *parts)
+        precision = context.chosen_precision() if operator.multiplies else None
+        settings = torch.get_default_dtype(), context.current_pin(), precision
+        self.signature = (operator, *settings, *parts)
 
     def operand_of(self, tensor: torch.Tensor) -> int:
         return self._storages[storage_id(tensor)]

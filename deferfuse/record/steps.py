@@ -1,19 +1,25 @@
 """Builds a plan's steps from op calls whose tensors have become views."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType, View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant, Number, Size, Slot, SlotKind, Step
 from deferfuse.ops import dtypes, registry, schemas
+from deferfuse.ops.cores import pinned
 from deferfuse.ops.dtypes import BOOL, FLOAT32, FLOAT64, FROM_TORCH, INT32, INT64
 from deferfuse.ops.registry import Lowering, aten
+from deferfuse.record import context
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.trials import Geometry, Outcome
+from deferfuse.xla import client
 
 
 class Unplannable(Exception):
@@ -99,6 +105,29 @@ def _constant(value: Any, dtype: np.dtype) -> Constant:
     exact = np.array(value if dtypes.is_complex(dtype) or dtype == BOOL else value.real)
     with np.errstate(all="ignore"):
         return Constant(exact.astype(dtype).tobytes(), ArrayType((), dtype))
+
+
+@cache
+def _warn_of_cost() -> None:
+    warnings.warn(
+        f"The float32 product at {user_line()} asks for more than medium precision. On a TPU, high "
+        "takes 3 passes of the matrix unit and highest takes 6, where medium takes 1.",
+        stacklevel=1,
+    )
+
+
+def _precision_for(views: Sequence[View]) -> str | None:
+    """What a lowering passes to its products. None leaves that to the platform."""
+    reals = {dtypes.real_of(each.dtype) for each in views if dtypes.is_inexact(each.dtype)}
+    if FLOAT64 in reals or not reals:
+        return "highest"
+    chosen = context.chosen_precision()
+    if chosen is None:
+        return None
+    is_costly = chosen is not context.Precision.DEFAULT and reals == {FLOAT32}
+    if is_costly and client.planning_platform() == "tpu":
+        _warn_of_cost()
+    return chosen.name.lower()
 
 
 class Builder:
@@ -197,8 +226,10 @@ class Builder:
             return self._number(value, promotion[0 if lowering.promotion == "compare" else 1])
 
         keywords = {name: finish(value) for name, value in keywords.items()}
-        if "precision" in lowering.needs:
-            keywords["precision"] = "highest"
+        if "precision" in lowering.needs and (precision := _precision_for(views)) is not None:
+            keywords["precision"] = precision
+        if (pin := context.current_pin()) is not None:
+            lowering = pinned(lowering, pin)
         self.steps.append(
             Step(lowering, tuple(map(finish, positional)), keywords, tuple(destinations), promotion)
         )

@@ -8,17 +8,20 @@ import torch
 
 from deferfuse.graph.arrays import ArrayType, dense_order, extent
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH, TO_TORCH
-from deferfuse.record import device, host_memory
+from deferfuse.record import device, host_memory, startup
+from deferfuse.record.arrivals import Arriving, arrivals
 from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.progress import is_ready
+from deferfuse.runtime.uploads import Uploader
 from deferfuse.xla import client
 
 shim = device.require_shim()
 DEVICE = torch.device(device.NAME, 0)
 
-# Pending ops keep the batches that they read alive. This many uploaded bytes end a region.
-MOST_HELD_BYTES = 2**30
 _MOST_NUMPY_AXES = 64
-_held = {"since": 0, "bytes": 0}
+# Sending this little to the host takes no longer than setting up a copy that does not block.
+_SMALL_BYTES = 2**16
+_uploader = Uploader(shim)
 
 
 def base_of(tensor: torch.Tensor) -> ArrayType:
@@ -40,18 +43,12 @@ def check_bounds(tensor: torch.Tensor) -> None:
 
 def store(tensor: torch.Tensor, array: np.ndarray) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
-    recorded, pending = shim.counts()
-    if _held["since"] != recorded - pending or not pending:
-        _held.update(since=recorded - pending, bytes=0)
-    _held["bytes"] += array.nbytes
-    if pending and _held["bytes"] > MOST_HELD_BYTES:
-        launcher.materialize(shim, "memory")
-    launcher.collect(shim)
-    shim.assign(tensor, (array.shape, TO_TORCH[array.dtype]), launcher.upload(array))
+    shim.assign(tensor, (array.shape, TO_TORCH[array.dtype]), _uploader.upload(array))
 
 
 def fetch(tensor: torch.Tensor, reason: str) -> np.ndarray:
     """The value of the tensor's whole storage. It may be a view of the device's memory."""
+    arrivals.finish()
     with launcher.lock:
         _, _, value, pending = shim.inspect(tensor)
         while pending:
@@ -73,6 +70,7 @@ def _is_laid_out_like(source: torch.Tensor, target: torch.Tensor) -> bool:
 
 def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source)` for a CPU source. Host data is copied before this returns."""
+    arrivals.finish_if_writing(source)
     base = base_of(target)
     dense = dense_order(target.shape, target.stride()) is not None
     if not dense or target.nbytes != base.nbytes or target.is_conj() or target.is_neg():
@@ -109,6 +107,45 @@ def download(target: torch.Tensor, source: torch.Tensor, reason: str = "read") -
     source = _worth_sending(source)
     array = fetch(source, reason)
     target.copy_(host_memory.borrow(array, source))
+
+
+def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
+    kinds = {type(each) for each in (target, target._base) if each is not None}
+    return (
+        # As on CUDA, a copy to ordinary memory blocks, and programs rely on that.
+        target.is_cpu
+        and target.is_pinned()
+        and kinds <= {torch.Tensor, Arriving}
+        and startup.this_thread.block is None
+        # A call that may be an error must raise now.
+        and target.shape == source.shape
+        and 0 not in (*target.shape, *target.stride())
+        and source.dtype in FROM_TORCH
+    )
+
+
+def _is_at_hand(tensor: torch.Tensor) -> bool:
+    _, _, value, _ = shim.inspect(tensor)
+    buffer = launcher.buffers.get(value)
+    is_near = client.platform() == "cpu" or base_of(tensor).nbytes <= _SMALL_BYTES
+    return is_near and buffer is not None and is_ready(buffer) and not launcher.queue
+
+
+def start_download(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`target.copy_(source, non_blocking=True)` for a CPU target."""
+    if not _may_arrive_later(target, source):
+        return download(target, source)
+    with launcher.lock:
+        arrivals.finish_ready()
+        if not arrivals.unfinished and _is_at_hand(source):
+            return download(target, source)
+        snapshot = source.clone()  # so that the source is free to be overwritten or donated
+        launcher.materialize(shim, "read", wait=False)
+        _, _, value, _ = shim.inspect(snapshot)
+        if value in launcher.buffers:
+            launcher.buffers[value].copy_to_host_async()
+        arrivals.expect(target, value, lambda: download(target, snapshot))
+    return None
 
 
 def item(tensor: torch.Tensor) -> Any:

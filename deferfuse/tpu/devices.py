@@ -75,3 +75,12 @@ def get_device_name(device: Device = None) -> str:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available()
+
+
+def init() -> None:
+    """Start the device now, rather than at its first use."""
+    registration.activate()

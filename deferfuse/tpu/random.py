@@ -1,5 +1,7 @@
 """The random state of `torch.tpu`, as `torch.cuda` has it. It lives on the host."""
 
+from collections.abc import Iterable
+
 import torch
 
 from deferfuse.record import device as registration
@@ -33,3 +35,20 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     check_device(device)
     _generator().set_state(new_state.cpu())
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def seed() -> None:
+    _generator().seed()
+
+
+def seed_all() -> None:
+    seed()

@@ -168,7 +168,7 @@ def test_a_stack_of_layers_is_one_launch():
 
 
 def test_uploads_held_by_pending_ops_are_bounded(monkeypatch):
-    monkeypatch.setattr("deferfuse.record.transfers.MOST_HELD_BYTES", 10 * 4096)
+    monkeypatch.setattr("deferfuse.runtime.uploads.MOST_HELD_BYTES", 10 * 4096)
     total = torch.zeros(()).to("tpu")
     for _ in range(50):
         total += torch.ones(1024).to("tpu").sum()

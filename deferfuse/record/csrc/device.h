@@ -1,13 +1,13 @@
-// What PyTorch asks of a device and Python cannot register: allocators, guard, generator, hooks.
+// What PyTorch asks of a device and Python cannot register: allocators, generator, hooks.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <map>
@@ -20,14 +20,15 @@ constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 inline const c10::Device kDevice(kType, 0);
 
-// The module deferfuse.record.callbacks. Leaked, since it outlives the interpreter.
+// The callbacks of deferfuse/record/device.py. Leaked, since it outlives the interpreter.
 inline py::handle callbacks;
 inline std::atomic<bool> active{false};
 
-template <typename... Arguments>
-void call_python(const char* name, Arguments&&... arguments) {
+template <typename Result = void, typename... Arguments>
+Result call_python(const char* name, Arguments&&... arguments) {
   py::gil_scoped_acquire gil;
-  callbacks.attr(name)(std::forward<Arguments>(arguments)...);
+  py::object result = callbacks.attr(name)(std::forward<Arguments>(arguments)...);
+  if constexpr (!std::is_void_v<Result>) return result.cast<Result>();
 }
 
 // Starts the runtime on first use. Also raises in a forked child, which clears `active`.
@@ -43,20 +44,14 @@ struct Allocator final : c10::DeviceAllocator {
   // Libraries compare data_ptr() to find shared tensors, so each storage gets its own range.
   // The addresses are not canonical and nothing may read them.
   std::atomic<uintptr_t> next_address{uintptr_t(1) << 60};
-  static inline std::atomic<int64_t> current{0}, peak{0};
 
-  static void free_cell(void* context) {
-    current.fetch_sub(static_cast<Cell*>(context)->bytes, std::memory_order_relaxed);
-    tape.bury(static_cast<Cell*>(context));
-  }
+  static void free_cell(void* context) { tape.bury(static_cast<Cell*>(context)); }
 
   c10::DataPtr allocate(size_t bytes) override {
     ensure_active();
     Cell* cell = cells.create();
     cell->bytes = bytes;
     cell->type.shape = {int64_t(bytes)};
-    int64_t total = current.fetch_add(bytes, std::memory_order_relaxed) + bytes;
-    if (total > peak.load(std::memory_order_relaxed)) peak.store(total, std::memory_order_relaxed);
     auto address = next_address.fetch_add((bytes + 127) & ~size_t(63), std::memory_order_relaxed);
     cell->address = bytes ? reinterpret_cast<void*>(address) : nullptr;
     return {const_cast<void*>(cell->address), cell, free_cell, kDevice};
@@ -66,17 +61,35 @@ struct Allocator final : c10::DeviceAllocator {
   }
   bool initialized() override { return active; }
   void emptyCache(c10::MempoolId_t) override { call_python("collect"); }
+  // PjRt keeps a buffer until the launches that use it are done.
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+
+  // A storage is not memory until its value has a buffer, which only the runtime knows.
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    check_index(index);
+    auto words = call_python<Words>("memory.statistics");
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* stat : {&stats.allocated_bytes[0], &stats.reserved_bytes[0]}) {
-      stat->current = current;
-      stat->peak = peak;
+    auto word = words.begin();
+    for (auto* group : {&stats.allocated_bytes, &stats.reserved_bytes}) {
+      auto& all = (*group)[0];
+      for (int64_t* field : {&all.current, &all.peak, &all.allocated, &all.freed}) *field = *word++;
     }
+    stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    stats.active[0].current = stats.allocation[0].current = *word;
     return stats;
   }
-  void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override { peak = current.load(); }
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    check_index(index);
+    call_python("memory.reset_totals");
+  }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    check_index(index);
+    call_python("memory.reset_peak");
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    check_index(index);
+    return call_python<std::pair<size_t, size_t>>("memory.free_and_total");
+  }
 };
 inline Allocator& allocator = *new Allocator;
 
@@ -94,7 +107,7 @@ inline Cell& cell_of(const c10::Storage& storage) {
 }
 
 // PjRt stages transfers itself, so pinned memory is ordinary memory that remembers its name.
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
   static inline std::mutex lock;
   static inline auto& blocks = *new std::map<const char*, std::pair<size_t, c10::DataPtr>>;
 
@@ -112,6 +125,13 @@ struct PinnedAllocator final : c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+  // It caches nothing, and an unfinished copy keeps its tensor alive.
+  bool record_event(void*, void*, c10::Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
   static bool holds(const char* address) {
     std::lock_guard guard(lock);
     auto after = blocks.upper_bound(address);
@@ -120,28 +140,7 @@ struct PinnedAllocator final : c10::Allocator {
     return address < start + std::max<size_t>(block.first, 1);
   }
 };
-
-// There is one ordered launch queue, so every stream is that queue.
-struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
-  static c10::Stream only_stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
-  c10::Device getDevice() const override { return kDevice; }
-  void setDevice(c10::Device device) const override { check_index(device.index()); }
-  c10::Device exchangeDevice(c10::Device device) const override {
-    setDevice(device);
-    return kDevice;
-  }
-  c10::Stream getStream(c10::Device) const noexcept override { return only_stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return only_stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return only_stream(); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return only_stream(); }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const c10::Stream&) const override {}
-  void synchronizeDevice(c10::DeviceIndex) const override { call_python("synchronize"); }
-  void synchronizeStream(const c10::Stream&) const override { synchronizeDevice(0); }
-  void synchronizeEvent(void*) const override { synchronizeDevice(0); }
-  bool queryEvent(void*) const override { return synchronizeDevice(0), true; }
-  bool queryStream(const c10::Stream&) const override { return synchronizeDevice(0), true; }
-};
+inline PinnedAllocator& pinned_allocator = *new PinnedAllocator;
 
 // A seed and a count of draws, both on the host, so that randomness never cuts a region.
 // The state is those two numbers as 16 little-endian bytes. Users store it: keep the format.
@@ -191,10 +190,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* data) const override {
     return PinnedAllocator::holds(static_cast<const char*>(data));
   }
-  c10::Allocator* getPinnedMemoryAllocator() const override {
-    static auto* pinned = new PinnedAllocator;
-    return pinned;
-  }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     at::Tensor whole = at::detail::make_tensor_base<c10::TensorImpl>(
         c10::Storage(storage), kKeys, caffe2::TypeMeta::Make<uint8_t>());

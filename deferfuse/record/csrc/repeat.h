@@ -1,6 +1,7 @@
 // The one boxed kernel: it repeats a plan that Python made, and asks Python for any other.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -9,12 +10,13 @@
 #include <bit>
 #include <span>
 
-#include "device.h"
+#include "streams.h"
 
 namespace deferfuse {
 
 enum Mode { kStrict, kDebug, kDeferAndFuse };  // deferfuse/record/modes.py
-enum Kind { kInteger, kFloat, kReal, kImaginary };  // deferfuse/graph/plan.py
+// deferfuse/graph/plan.py. Only a bundle has the last two: the word `item` itself, and a draw's words.
+enum Kind { kInteger, kFloat, kReal, kImaginary, kFixed, kDraw };
 
 struct Fresh {
   ArrayType type;
@@ -27,6 +29,15 @@ struct Slot { int64_t argument, item, kind; };
 // An argument handed back, or fresh tensors by number, where -1 is an undefined tensor.
 struct Return { int64_t argument; bool is_list; Words items; };
 
+// What a plan has besides when it stands for all the ops of a compiled graph. Such a call also
+// returns `number`. deferfuse/compile/capture.py makes them.
+struct Bundle {
+  int64_t number, value_count;
+  Words places;  // of each write and fresh tensor among those values, or -1 for one that has none
+  Words shifts;  // added to each offset. The tensor -1 has offset 0
+  Words lines;
+};
+
 struct Plan {
   int64_t id;
   Words reads, offsets;
@@ -35,6 +46,7 @@ struct Plan {
   std::vector<Slot> slots;
   std::vector<Return> returns;
   bool random, checked, repeatable;
+  std::optional<Bundle> bundle;
 };
 
 constexpr uint64_t kSpread = 0x9E3779B97F4A7C15ull;
@@ -60,6 +72,7 @@ struct Operator {
   py::handle python;
   uint64_t varying;  // numbers that are inputs: only their range is part of the signature
   uint64_t written;
+  bool multiplies;  // its plan may depend on the precision of matrix products
 };
 
 // All guarded by the tape's lock.
@@ -69,16 +82,27 @@ inline uint64_t calls = 0;
 
 inline std::atomic<int64_t> global_mode{kStrict};
 inline py::handle after_op;
-inline const std::string kModeKey = "deferfuse.mode";
+inline std::atomic<bool> profiling{false};
+inline const std::string kModeKey = "deferfuse.mode", kPrecisionKey = "deferfuse.precision";
 inline c10::impl::PyInterpreter* interpreter;
 
 // Thread-local Python objects are the one slot that PyTorch carries to autograd's threads.
-inline Mode current_mode() {
+inline int64_t local_setting(const std::string& key) {
   using Objects = at::impl::ThreadLocalPythonObjects;
-  if (!Objects::contains(kModeKey)) return Mode(global_mode.load(std::memory_order_relaxed));
   // An int is immutable and this thread holds a reference, so reading it needs no GIL.
-  int64_t local = PyLong_AsLong(Objects::get(kModeKey)->ptr(interpreter));
+  return Objects::contains(key) ? PyLong_AsLong(Objects::get(key)->ptr(interpreter)) : -1;
+}
+
+inline Mode current_mode() {
+  int64_t local = local_setting(kModeKey);
   return Mode(local < 0 ? global_mode.load(std::memory_order_relaxed) : local);
+}
+
+// All that deferfuse/record/context.py reads to find the precision, as one word.
+inline int64_t precision_settings() {
+  if (int64_t local = local_setting(kPrecisionKey); local >= 0) return local;
+  auto of = [](auto backend) { return int(at::globalContext().float32Precision(backend, at::Float32Op::MATMUL)); };
+  return -1 - (of(at::Float32Backend::MKLDNN) << 8 | of(at::Float32Backend::CUDA));
 }
 
 // One call's signature and operands. deferfuse/record/signature.py draws the same distinctions.
@@ -185,7 +209,8 @@ struct Call {
     plain = true;
     aliased = differentiable = false;
     put(reinterpret_cast<int64_t>(&op));
-    put(int(c10::get_default_dtype_as_scalartype()));
+    put(int(c10::get_default_dtype_as_scalartype()) << 2 | (current_stream & kPinBits));
+    if (op.multiplies) put(precision_settings());
     for (size_t index = 0; index < arguments.size(); ++index)
       describe(arguments[index], index < 64 && op.varying >> index & 1);
     // Whether a write overlaps a read is PyTorch's to judge, and depends on the offsets.
@@ -243,10 +268,21 @@ class Kernel {
 
   void run() {
     ensure_active();
+    bool appended = C10_UNLIKELY(profiling.load(std::memory_order_relaxed)) ? record_in_profile() : record();
+    if (!appended || mode == kDeferAndFuse) return;
+    py::gil_scoped_acquire gil;
+    PyObject* result = PyObject_CallOneArg(after_op.ptr(), mode == kDebug ? Py_True : Py_False);
+    if (result == nullptr) throw py::error_already_set();
+    Py_DECREF(result);
+  }
+
+ private:
+  // Returns false if Python ran the call itself.
+  bool record() {
     while (!try_append()) {
       py::gil_scoped_acquire gil;
       if (!plan) {
-        if (ask_python()) return;
+        if (ask_python()) return false;
       } else if (plan->checked && line < 0) {
         line = callbacks.attr("locate")().cast<int64_t>();
       } else {
@@ -255,14 +291,17 @@ class Kernel {
       }
     }
     push_results();
-    if (mode == kDeferAndFuse) return;
-    py::gil_scoped_acquire gil;
-    PyObject* result = PyObject_CallOneArg(after_op.ptr(), mode == kDebug ? Py_True : Py_False);
-    if (result == nullptr) throw py::error_already_set();
-    Py_DECREF(result);
+    return true;
   }
 
- private:
+  C10_NOINLINE bool record_in_profile() {
+    at::RecordFunction span(at::RecordScope::FUNCTION);
+    if (span.isActive()) span.before("deferfuse::record");
+    if (!record()) return false;
+    call_python("profiling.note_op", position);
+    return true;
+  }
+
   // Returns false, with nothing changed, when Python is needed first.
   bool try_append() {
     static Call& call = *new Call;
@@ -292,7 +331,10 @@ class Kernel {
   void append(const Call& call, int64_t token, bool backward) {
     // What can throw comes first, so that the tape never holds half an op.
     c10::SmallVector<int64_t, 8> numbers;
-    for (const auto& slot : plan->slots) numbers.push_back(word_for(slot, arguments));
+    for (const auto& slot : plan->slots) {
+      if (slot.kind == kDraw) for (int64_t word : draw(arguments)) numbers.push_back(word);
+      else numbers.push_back(slot.kind == kFixed ? slot.item : word_for(slot, arguments));
+    }
     for (const auto& result : plan->fresh) fresh.push_back(allocate(result));
     if (plan->random) for (int64_t word : draw(arguments)) numbers.push_back(word);
 
@@ -300,14 +342,41 @@ class Kernel {
     tape.program.push_back(plan->id);
     for (int64_t operand : plan->reads) tape.program.push_back(tape.read(*call.operands[operand]));
     for (int64_t word : numbers) tape.numbers.push_back(word);
+    for (Cell* cell : call.operands) cell->touched = tape.recorded;
+    if (plan->bundle) append_bundle(call, *plan->bundle);
+    else append_op(call);
+    tape.after_backward |= backward;
+    position = tape.recorded++;
+    ++tape.pending, ++tape.matched;
+  }
+
+  void append_op(const Call& call) {
     for (int64_t tensor : plan->offsets) tape.offsets.push_back(call.tensors[tensor]->storage_offset());
     if (plan->checked) tape.lines.push_back(line);
-    for (Cell* cell : call.operands) cell->touched = tape.recorded;
     for (const auto& write : plan->writes) tape.write(*call.operands[write.operand], write.type);
     for (size_t index = 0; index < fresh.size(); ++index)
       tape.write(cell_of(fresh[index].storage()), plan->fresh[index].type);
-    tape.after_backward |= backward;
-    ++tape.pending, ++tape.recorded, ++tape.matched;
+  }
+
+  // The values are numbered as if the bundle's ops had been recorded one by one.
+  void append_bundle(const Call& call, const Bundle& bundle) {
+    auto shift = bundle.shifts.begin();
+    for (int64_t tensor : plan->offsets)
+      tape.offsets.push_back(*shift++ + (tensor < 0 ? 0 : call.tensors[tensor]->storage_offset()));
+    tape.lines.insert(tape.lines.end(), bundle.lines.begin(), bundle.lines.end());
+    int64_t first = tape.value_cells.size();
+    tape.value_cells.resize(first + bundle.value_count);
+    auto places = bundle.places.begin();
+    auto settle = [&](Cell& cell, const ArrayType& type) {
+      int64_t place = *places++;
+      if (place < 0) return void(cell.type = type);
+      tape.write(cell, type);
+      tape.value_cells.pop_back();
+      tape.value_cells[cell.pending = first + place] = &cell;
+    };
+    for (const auto& write : plan->writes) settle(*call.operands[write.operand], write.type);
+    for (size_t index = 0; index < fresh.size(); ++index)
+      settle(cell_of(fresh[index].storage()), plan->fresh[index].type);
   }
 
   // Python answers with a plan, or runs the call itself. Returns whether it did the latter.
@@ -339,6 +408,7 @@ class Kernel {
         results.emplace_back(take(result.items[0]));
       }
     }
+    if (plan->bundle) results.emplace_back(plan->bundle->number);
     replace_arguments(results);
   }
 
@@ -355,7 +425,7 @@ class Kernel {
   std::shared_ptr<const Plan> plan;
   Signature signature;
   c10::SmallVector<at::Tensor, 4> fresh;
-  int64_t line = -1;
+  int64_t line = -1, position = -1;
   Cue cue = kNone;
   bool paced = false;
 };
@@ -374,7 +444,8 @@ inline const Operator& operator_for(const c10::FunctionSchema& schema) {
   {
     py::gil_scoped_acquire gil;
     py::tuple answer = callbacks.attr("describe")(schema.name(), schema.overload_name());
-    op = new Operator{py::object(answer[0]).release(), answer[1].cast<uint64_t>(), answer[2].cast<uint64_t>()};
+    op = new Operator{py::object(answer[0]).release(), answer[1].cast<uint64_t>(), answer[2].cast<uint64_t>(),
+                      answer[0].attr("multiplies").cast<bool>()};
   }
   std::lock_guard guard(lock);
   known.insert_or_assign(&schema, std::pair{schema.operator_name(), op});

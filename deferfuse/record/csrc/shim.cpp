@@ -25,6 +25,7 @@ void install(py::object module, const Names& metadata_ops) {
   callbacks = module.release();
   interpreter = getPyInterpreter();
   c10::SetAllocator(kType, &allocator);
+  at::setHostAllocator(kType, &pinned_allocator);
   new c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   pthread_atfork([] { PinnedAllocator::lock.lock(); }, [] { PinnedAllocator::lock.unlock(); },
@@ -178,10 +179,23 @@ void add_tape_access(py::module_& module) {
 
 PYBIND11_MODULE(deferfuse_shim, module) {
   using namespace deferfuse;
-  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init(&make_plan))
+      .def("bundle", [](Plan& plan, int64_t number, int64_t value_count, Words places, Words shifts, Words lines) {
+        plan.bundle = Bundle{number, value_count, places, shifts, lines};
+      });
+  py::class_<Mark, std::shared_ptr<Mark>>(module, "Mark")
+      .def_readwrite("timed", &Mark::timed)
+      .def_property_readonly("region", [](const Mark& mark) { return mark.region.load(); })
+      .def_property(
+          "reached", [](const Mark& mark) { return mark.reached.load(); },
+          [](Mark& mark, double seconds) { mark.reached = seconds; });
+  module.def("mark_of", [](uintptr_t event) { return Guard::event_at(reinterpret_cast<void*>(event)); });
   module.def("install", install);
   module.def("activate", activate);
   module.def("set_global_mode", [](int64_t mode) { global_mode = mode; });
+  module.def("set_profiling", [](bool on) { profiling = on; });
+  module.def("current_stream", [] { return current_stream; });
   module.def("default_generator", [] { return default_generator; });
   module.def("dtype", [](int code) { return c10::ScalarType(code); });
   add_tape_access(module);

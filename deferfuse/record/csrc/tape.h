@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -77,6 +78,13 @@ struct Cut {
   Words inputs, dropped, consumed, numbers, offsets, lines;
 };
 
+// A place in the stream of ops, which is what an event is.
+struct Mark {
+  std::atomic<int64_t> region{-1};  // the first id of the last region before it, once that is cut
+  std::atomic<double> reached{-1};  // when the device was seen to pass it, in seconds
+  bool timed = false;
+};
+
 struct Tape {
   std::mutex lock;
   std::atomic<Cell*> dead{nullptr};
@@ -89,6 +97,9 @@ struct Tape {
   size_t matched = 0;
   int64_t checkpoint = kFirstCheckpoint;
   bool after_backward = false;
+
+  std::shared_ptr<Mark> open_mark;  // shared by the events inside the pending region
+  int64_t last_region = 0;
 
   // Storage deleters run on any thread, perhaps under the lock, so they only queue the cell.
   void bury(Cell* cell) {
@@ -143,8 +154,17 @@ struct Tape {
     return expected[matched] == token ? kNone : kDiverged;
   }
 
+  std::shared_ptr<Mark> mark() {
+    if (pending > 0) return open_mark ? open_mark : open_mark = std::make_shared<Mark>();
+    auto closed = std::make_shared<Mark>();
+    closed->region = last_region;
+    return closed;
+  }
+
   // Ends the region. Its live values get consecutive ids from `first`.
   void cut(int64_t first, Cut& cut) {
+    last_region = first;
+    if (open_mark) std::exchange(open_mark, nullptr)->region = first;
     program.push_back(pending);
     cut.fingerprint.assign(reinterpret_cast<const char*>(program.data()), (program.size() - 1) * 8);
     for (Cell* cell : value_cells) {

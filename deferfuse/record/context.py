@@ -1,0 +1,55 @@
+"""The settings that a plan captures besides its call: the precision, and the stream's pin.
+
+csrc/repeat.h puts the same ones in its signatures.
+"""
+
+import enum
+
+import torch
+
+from deferfuse.record import device
+from deferfuse.record.thread_settings import ThreadSetting
+
+# A stream's id holds its pin, as an index of PINS, and its priority. csrc/streams.h mirrors these.
+PINS = (None, "dense", "sparse")
+PIN_BITS, HIGH_PRIORITY = 3, 4
+
+
+class Precision(enum.Enum):
+    """How float32 products are computed. A TPU makes 1, 3 or 6 passes in bfloat16."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+
+local_precision = ThreadSetting("deferfuse.precision")
+
+# `set_float32_matmul_precision` also sets oneDNN's flag, which is "none" until then. So that
+# tells a chosen "highest" from PyTorch's default, which reads the same.
+_BY_FLAG = {"bf16": Precision.DEFAULT, "tf32": Precision.HIGH, "ieee": Precision.HIGHEST}
+_flag = torch._C._get_fp32_precision_getter
+
+
+def chosen_precision() -> Precision | None:
+    """What the user has asked for on this thread, or None for the platform's default."""
+    if (local := local_precision.get()) is not None:
+        return Precision(local)
+    chosen = _BY_FLAG.get(_flag("mkldnn", "matmul"))
+    if chosen is None and _flag("cuda", "matmul") == "tf32":
+        from deferfuse.xla import client
+
+        # `allow_tf32` asks for speed, and a TPU's default has more.
+        return Precision.HIGH if client.planning_platform() != "tpu" else None
+    return chosen
+
+
+def report_medium_as_default() -> None:
+    """Have `get_float32_matmul_precision` say what a TPU does, and leave the CPU's ops exact."""
+    if _flag("mkldnn", "matmul") == "none":
+        torch.set_float32_matmul_precision("medium")
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "none")
+
+
+def current_pin() -> str | None:
+    return None if device.shim is None else PINS[device.shim.current_stream() & PIN_BITS]

@@ -1,0 +1,71 @@
+// The device guard, with its streams and events.
+//
+// All streams share one tape and one launch queue, in the order that their ops were called. That
+// order satisfies every wait between streams, so a wait does nothing and ends no region.
+#pragma once
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "device.h"
+
+namespace deferfuse {
+
+// A stream is only its id. These mirror deferfuse/record/context.py.
+constexpr int64_t kPinBits = 3, kHighPriority = 4, kStreamStep = 8;
+
+// Autograd notes the stream of each op, and restores it for that op's backward pass.
+inline thread_local c10::StreamId current_stream = 0;
+
+struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
+  using Event = std::shared_ptr<Mark>;
+  static Event& event_at(void* event) { return *static_cast<Event*>(event); }
+  static c10::Stream stream_of(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+
+  static Event mark() {
+    ensure_active();
+    std::lock_guard guard(tape.lock);
+    return tape.mark();
+  }
+
+  c10::Device getDevice() const override { return kDevice; }
+  void setDevice(c10::Device device) const override { check_index(device.index()); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return kDevice;
+  }
+
+  c10::Stream getStream(c10::Device) const noexcept override { return stream_of(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream_of(0); }
+  c10::Stream getNewStream(c10::Device, int priority) const override {
+    static std::atomic<c10::StreamId> next{kStreamStep};
+    return stream_of(next.fetch_add(kStreamStep) | (priority < 0 ? kHighPriority : 0));
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high) const override {
+    return getNewStream(device, -int(high));
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    return stream_of(std::exchange(current_stream, stream.id()));
+  }
+  bool queryStream(const c10::Stream&) const override { return call_python<bool>("events.query", mark()); }
+  void synchronizeStream(const c10::Stream&) const override { synchronizeDevice(0); }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    check_index(index);
+    call_python("synchronize");
+  }
+
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
+    Event place = mark();
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) call_python("events.start_timing", place);
+    if (*event == nullptr) *event = new Event;
+    event_at(*event) = std::move(place);
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void* event) const override { return call_python<bool>("events.query", event_at(event)); }
+  void synchronizeEvent(void* event) const override { call_python("events.wait", event_at(event)); }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    return 1000 * (event_at(end)->reached - event_at(start)->reached);
+  }
+};
+
+}  // namespace deferfuse

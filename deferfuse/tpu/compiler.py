@@ -1,0 +1,91 @@
+"""`torch.tpu.compiler`: options for XLA."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from deferfuse.record import device
+from deferfuse.runtime import options as store
+
+__all__ = ["custom_compiler_options"]
+
+# TorchTPU's names for two options that are not XLA flags.
+_ALIASES = {
+    "xla_optimization_level": "optimization_level",
+    "xla_memory_fitting_level": "memory_fitting_level",
+}
+
+_lock = threading.RLock()
+_global: dict[str, Any] = {}
+_scopes: dict[object, dict[str, Any]] = {}  # the open ones, oldest first
+
+
+def _publish() -> None:
+    merged = dict(_global)
+    for scope in _scopes.values():
+        merged.update(scope)
+    chosen = tuple(sorted(merged.items()))
+    if device.is_started():
+        from deferfuse.runtime.launcher import launcher
+
+        launcher.choose_options(chosen)
+    else:
+        store.chosen = chosen
+
+
+def _allows_excess_precision() -> bool:
+    return store.EXCESS_PRECISION in _global
+
+
+def _allow_excess_precision(allowed: bool) -> None:
+    if not isinstance(allowed, bool):
+        raise TypeError(f"allow_excess_precision must be True or False, not {allowed!r}.")
+    with _lock:
+        _global.clear()
+        _global.update({store.EXCESS_PRECISION: True} if allowed else {})
+        _publish()
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _check(name: str, value: Any) -> None:
+    """Try the option now: at a later read, an op would take the blame."""
+    device.start_runtime()
+    from deferfuse.runtime import building
+
+    try:
+        building.compile_smallest(((name, value),))
+    except Exception as error:
+        raise ValueError(f"The compiler refuses the option {name}={value!r}: {error}") from None
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(options, Mapping):
+        raise TypeError(f"Compiler options are a dict of names and values, not {options!r}.")
+    checked = {}
+    for name, value in options.items():
+        if not isinstance(name, str) or not isinstance(value, bool | int | float | str):
+            raise TypeError(
+                "A compiler option is a name with a bool, a number or a string, "
+                f"not {name!r}: {value!r}."
+            )
+        known_as = _ALIASES.get(name, name)
+        _check(known_as, value)
+        checked[known_as] = value
+    return checked
+
+
+@contextmanager
+def custom_compiler_options(options: Mapping[str, bool | int | float | str]) -> Iterator[None]:
+    """Compile what any thread materializes inside with these XLA options. Scopes nest."""
+    checked, scope = _checked(options), object()
+    try:
+        with _lock:
+            _scopes[scope] = checked
+            _publish()
+        yield
+    finally:
+        with _lock:
+            _scopes.pop(scope, None)
+            _publish()
