@@ -248,6 +248,8 @@ class Builder:
             return value
         if value.dtype is not None:
             return ArrayType((), value.dtype) if parameter.name in lowering.shape_only else value
+        if parameter.name in lowering.shape_only:
+            return None
         special = lowering.special.get(parameter.name, ())
         if repr(value.value) in map(repr, special):
             return value.value
