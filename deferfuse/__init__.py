@@ -13,6 +13,7 @@ from deferfuse.errors import (
 )
 from deferfuse.inspection import compile_for, explain, no_recompile, reset_stats, stablehlo, stats
 from deferfuse.record.block import defer_and_fuse
+from deferfuse.record.exact_shapes import exact_shapes
 
 __all__ = [
     "CacheWarning",
@@ -24,6 +25,7 @@ __all__ = [
     "RecompileWarning",
     "compile_for",
     "defer_and_fuse",
+    "exact_shapes",
     "explain",
     "no_recompile",
     "reset_stats",

@@ -64,6 +64,10 @@ def fast_path() -> bool:
     return _boolean("DEFERFUSE_FAST_PATH", True)
 
 
+def dynamic_shapes() -> bool:
+    return _boolean("DEFERFUSE_DYNAMIC_SHAPES", True)
+
+
 def platform() -> str | None:
     text = _text("DEFERFUSE_PLATFORM").lower()
     if text and text not in PLATFORMS:

@@ -17,6 +17,7 @@ PACKAGE = {
     "stablehlo": ["tensors"],
     "compile_for": ["target", "tensors"],
     "explain": [],
+    "exact_shapes": [],
     "no_recompile": [],
     **dict.fromkeys(["CompileError", "RecompileError", "DeviceUnavailableError"]),
     **dict.fromkeys(["ConfigurationError", "FallbackWarning", "RecompileWarning", "CacheWarning"]),

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import SEED_WORDS, SlotKind
 from deferfuse.graph.region import Node
+
+if TYPE_CHECKING:
+    from deferfuse.bounds.padding import Bounds
 
 # An offset that is an input: SLIDING while its view stays a box in the base, else ROAMING.
 SLIDING, ROAMING = -1, -2
@@ -19,7 +22,7 @@ SEED_DTYPE = np.dtype(np.uint32)
 
 @dataclass(frozen=True, slots=True)
 class Word:
-    """A run-time number, by its position in a region's numbers followed by its offsets."""
+    """A run-time number, by its position in a region's numbers followed by its offsets or sizes."""
 
     position: int
     is_integer: bool
@@ -37,6 +40,14 @@ class Program:
     offsets: list[int]  # for each of the region's offset slots: its value, SLIDING or ROAMING
     word_count: int  # of the whole region
     options: tuple[tuple[str, Any], ...] = ()  # the user's compiler options, sorted by name
+    # If it serves many sizes. Its inputs and outputs are then padded, and no offset moves.
+    bounds: "Bounds | None" = None
+    remark: str = ""  # why it does not, although its sizes vary
+
+    @property
+    def size_words(self) -> list[Word]:
+        positions = range(self.bounds.word_count if self.bounds else 0)
+        return [Word(self.word_count + each, True, np.dtype(np.int32)) for each in positions]
 
     def words_of(self, node: Node) -> Iterator[Word]:
         """The node's slots, then its seed, then its offsets that are inputs."""
@@ -59,8 +70,8 @@ class Program:
     def vectors(self) -> dict[np.dtype, list[Word]]:
         """Numbers travel packed: 64 separate arguments cost a launch six times as much."""
         vectors: dict[np.dtype, list[Word]] = {}
-        for node in self.nodes:
-            for word in self.words_of(node):
+        for words in (*map(self.words_of, self.nodes), self.size_words):
+            for word in words:
                 vectors.setdefault(word.dtype, []).append(word)
         return vectors
 

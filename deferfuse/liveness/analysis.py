@@ -39,6 +39,30 @@ def _pair_donations(
     return pairs
 
 
+def donations_between(
+    nodes: Sequence[Node],
+    inputs: dict[int, ArrayType],
+    outputs: dict[int, ArrayType],
+    consumed: Collection[int],
+) -> dict[int, int]:
+    """The output, by position, that reuses each `consumed` input, by position."""
+    ancestors: dict[int, int] = {}  # the operand that began each chain of in-place updates
+    for node in nodes:
+        for value, replaced in zip(node.values, node.plan.replaces, strict=True):
+            if replaced is not None:
+                ancestors[value] = ancestors.get(node.operands[replaced], node.operands[replaced])
+    donors = {
+        operand: donor for operand, donor in inputs.items() if operand in consumed and donor.size
+    }
+    pairs = _pair_donations(donors, outputs, ancestors)
+    output_position = {value: position for position, value in enumerate(outputs)}
+    return {
+        position: output_position[pairs[operand]]
+        for position, operand in enumerate(inputs)
+        if operand in pairs
+    }
+
+
 def analyze(
     nodes: Sequence[Node], live: Collection[int], consumed: Collection[int], offsets: list[int]
 ) -> Program:
@@ -47,28 +71,14 @@ def analyze(
     kept = needed_nodes(nodes, live)
     inputs: dict[int, ArrayType] = {}
     outputs: dict[int, ArrayType] = {}
-    ancestors: dict[int, int] = {}  # the operand that began each chain of in-place updates
     for node in kept:
         plan = node.plan
         for operand, storage in zip(node.operands, plan.reads, strict=True):
             if operand <= FIRST_INPUT:
                 inputs.setdefault(operand, plan.storages[storage])
-        for value, result, replaced in zip(
-            node.values, plan.result_types, plan.replaces, strict=True
-        ):
-            if replaced is not None:
-                ancestors[value] = ancestors.get(node.operands[replaced], node.operands[replaced])
+        for value, result in zip(node.values, plan.result_types, strict=True):
             if value in live:
                 outputs[value] = result
-    donors = {
-        operand: donor for operand, donor in inputs.items() if operand in consumed and donor.size
-    }
-    pairs = _pair_donations(donors, outputs, ancestors)
-    output_position = {value: position for position, value in enumerate(outputs)}
-    donations = {
-        position: output_position[pairs[operand]]
-        for position, operand in enumerate(inputs)
-        if operand in pairs
-    }
+    donations = donations_between(kept, inputs, outputs, consumed)
     word_count = nodes[-1].first_word + nodes[-1].plan.word_count if nodes else 0
     return Program(kept, inputs, outputs, donations, offsets, word_count)

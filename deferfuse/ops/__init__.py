@@ -20,7 +20,7 @@ def source_version() -> int:
     """A hash of all the code that decides what StableHLO a key stands for."""
     package = Path(__file__).parent.parent
     digest = xxhash.xxh3_64()
-    for folder in ("graph", "ops", "xla"):
+    for folder in ("graph", "bounds", "ops", "xla"):
         for path in sorted((package / folder).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.intdigest()

@@ -44,7 +44,7 @@ class Lowering:
     runtime: Iterable[str] = ()
     # For a `Scalar` argument, the few SPECIAL_VALUES at which it is static after all.
     special: Mapping[str, tuple[int | float, ...]] = field(default_factory=dict)
-    # Tensors whose values are not read. They arrive as an `ArrayType`.
+    # Arguments whose values are not read. A tensor arrives as an `ArrayType`, a number as None.
     shape_only: Iterable[str] = ()
     # Names the arguments that the op writes although its schema does not say so.
     mutates: Callable[[Arguments], Iterable[str]] | None = None

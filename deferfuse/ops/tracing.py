@@ -33,7 +33,7 @@ class Check:
     message: str
 
 
-class _PlanRun:
+class PlanRun:
     """One plan's storages while its steps are traced."""
 
     def __init__(
@@ -60,6 +60,9 @@ class _PlanRun:
     def offset(self, view: View) -> views.Offset:
         return view.offset if view.offset_slot is None else self.offsets[view.offset_slot]
 
+    def read(self, view: View) -> Array:
+        return views.read(self.storages[view.storage], view, self.offset(view))
+
     def require(self, holds: Array, error: type[Exception], message: str) -> None:
         self.failures.append(~jnp.all(holds))
         built_in = getattr(builtins, error.__name__, None) is error
@@ -72,7 +75,7 @@ class _PlanRun:
             case Size():
                 return argument.value
             case View():
-                array = views.read(self.storages[argument.storage], argument, self.offset(argument))
+                array = self.read(argument)
                 if step.promotion is not None:
                     array = dtypes.cast(array, step.promotion[0])
             case Number():
@@ -106,16 +109,22 @@ class _PlanRun:
                 )
         raise ValueError(f"nothing supplies {need!r}")
 
-    def run(self, step: Step, index: int) -> None:
+    def compute(self, step: Step, index: int) -> list[Array | None]:
+        """The new values of the step's first destinations, or None for one that stays."""
         rule = cast(Lowering, step.rule)
         keywords = {
             need: self.supply(need, step, index) for need in rule.needs - step.keywords.keys()
         }
         keywords.update((name, self.resolve(value, step)) for name, value in step.keywords.items())
         results = rule.function(*self.resolve(list(step.arguments), step), **keywords)
-        for view, result in zip(step.destinations, _flatten(results), strict=False):
-            if view is not None and result is not None:
-                value = _conform(result, view, rule)
+        return [
+            None if view is None or result is None else _conform(result, view, rule)
+            for view, result in zip(step.destinations, _flatten(results), strict=False)
+        ]
+
+    def run(self, step: Step, index: int) -> None:
+        for view, value in zip(step.destinations, self.compute(step, index), strict=False):
+            if view is not None and value is not None:
                 self.storages[view.storage] = views.write(
                     self.storages[view.storage], view, self.offset(view), value
                 )
@@ -148,7 +157,7 @@ class _PlanFunction:
         self.meanings: list[tuple[str, str]] = []
 
         def run(reads: list[Array | None], words: list[Array]) -> tuple[list[Array], list[Array]]:
-            state = _PlanRun(plan, offsets, reads, words)
+            state = PlanRun(plan, offsets, reads, words)
             for index, step in enumerate(plan.steps):
                 state.run(step, index)
             self.meanings = state.meanings
@@ -186,7 +195,17 @@ class ProgramFunction:
         self.checks: list[Check] = []
         self._functions: dict[tuple[int, tuple[int, ...]], _PlanFunction] = {}
 
-    def _function(self, node: Node) -> _PlanFunction:
+    def enter(self, inputs: dict[int, Array], words: dict[int, Array]) -> dict[int, Any]:
+        """The inputs, as the nodes' functions take them."""
+        return inputs
+
+    def leave(self, value: Any) -> Any:
+        return value
+
+    def refusal(self, node: Node, error: Exception) -> Exception:
+        return CompileError(f"{node.plan.name} at {node.plan.line} could not be lowered: {error}")
+
+    def function_of(self, node: Node) -> _PlanFunction:
         identity = node.plan.id, self.program.offsets_of(node)
         if identity not in self._functions:
             self._functions[identity] = _PlanFunction(node.plan, identity[1])
@@ -194,10 +213,6 @@ class ProgramFunction:
 
     def __call__(self, *arguments: Array) -> tuple[Array, ...]:
         program = self.program
-        values: dict[int, Any] = {
-            UNINITIALIZED: None,
-            **dict(zip(program.inputs, arguments, strict=False)),
-        }
         words = {
             word.position: lax.index_in_dim(vector, index, keepdims=False)
             for vector, members in zip(
@@ -205,11 +220,13 @@ class ProgramFunction:
             )
             for index, word in enumerate(members)
         }
+        inputs = dict(zip(program.inputs, arguments, strict=False))
+        values = {UNINITIALIZED: None, **self.enter(inputs, words)}
         failures: list[Array] = []
         settled = _updates_read_later(program) if platform() == "cpu" else set()
         chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
-            function = self._function(node)
+            function = self.function_of(node)
             reads = [values[operand] for operand in node.operands]
             if chain and node.plan.has_effect:
                 reads = chain.before(reads)
@@ -220,16 +237,14 @@ class ProgramFunction:
                         reads, [words[word.position] for word in program.words_of(node)]
                     )
             except Exception as error:
-                raise CompileError(
-                    f"{node.plan.name} at {node.plan.line} could not be lowered: {error}"
-                ) from error
+                raise self.refusal(node, error) from error
             if chain and node.plan.has_effect:
                 chain.after(results)
             for value, result in zip(node.values, results, strict=True):
                 values[value] = lax.optimization_barrier(result) if value in settled else result
             failures += failed
             self.checks += [Check(index, *meaning) for meaning in function.meanings]
-        outputs = tuple(values[value] for value in program.outputs)
+        outputs = tuple(self.leave(values[value]) for value in program.outputs)
         if not has_flags(program):
             return outputs
         flags = jnp.stack(failures) if failures else jnp.zeros(1, bool)

@@ -143,7 +143,7 @@ def _put(base: Array, axes: Axes, offset: Offset, value: Array) -> Array:
     return _write_window(base, _stretch(base, axes), start, stretch)
 
 
-def _apply_signs(value: Array, view: View) -> Array:
+def apply_signs(value: Array, view: View) -> Array:
     value = jnp.conj(value) if view.conjugate else value
     return -value if view.negative else value
 
@@ -163,12 +163,12 @@ def read(base: Array | ArrayType, view: View, offset: Offset) -> Array:
     value = lax.transpose(value, np.argsort(order).tolist())
     if value.shape != view.shape:
         value = lax.broadcast_in_dim(value, view.shape, sorted(order))
-    return _apply_signs(value, view)
+    return apply_signs(value, view)
 
 
 def write(base: Array | ArrayType, view: View, offset: Offset, value: Array) -> Array:
     """The storage's value once `value`, of the view's type, is stored through `view`."""
-    value = _apply_signs(value, view)
+    value = apply_signs(value, view)
     before = ArrayType(base.shape, base.dtype)
     order = dense_order(view.shape, view.strides)
     if order is not None and view.covers(before):

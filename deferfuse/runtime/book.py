@@ -7,6 +7,8 @@ from deferfuse.graph.program import ROAMING, SLIDING, Program
 from deferfuse.graph.region import Graph, Region, decode, program_length, unpack
 from deferfuse.liveness.analysis import analyze
 from deferfuse.runtime import options
+from deferfuse.runtime.dynamism import dynamism
+from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, window_of
 
@@ -26,6 +28,7 @@ class _Family:
     live: set[int]  # at any cut
     consumed: set[int]  # at every cut
     programs: list[Program] = field(default_factory=list)
+    has_settled: bool = False  # at these sizes, after it had been padded
 
 
 def moved_offsets(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:
@@ -83,8 +86,10 @@ class RecipeBook:
     def find(self, region: Region) -> Recipe:
         name = region.fingerprint, options.chosen
         recipe = self.recipes.get(name)
-        if recipe is not None and (
-            recipe.offsets == region.offsets or recipe.accepts(region.offsets)
+        if (
+            recipe is not None
+            and (recipe.offsets == region.offsets or recipe.accepts(region.offsets))
+            and (not isinstance(recipe, BoundedRecipe) or dynamism.is_current(recipe))
         ):
             return recipe
         graph = decode(region.fingerprint, known_plans) if recipe is None else recipe.graph
@@ -99,6 +104,8 @@ class RecipeBook:
         program = _program_for(graph, family)
         if options.chosen:
             program = replace(program, options=options.chosen)
-        recipe = Recipe(region, graph, program)
+        family.has_settled |= isinstance(recipe, BoundedRecipe) and recipe.has_settled
+        make = Recipe if family.has_settled else dynamism.recipe_for
+        recipe = make(region, graph, program)
         self.recipes.put(name, recipe, cost)
         return recipe

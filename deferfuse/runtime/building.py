@@ -13,6 +13,7 @@ from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import BOOL
+from deferfuse.ops.padded.tracing import PaddedFunction
 from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
 from deferfuse.runtime.options import ChosenOptions, merged
 from deferfuse.xla import client, compiler
@@ -45,7 +46,7 @@ def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
 
 
 def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
-    function = ProgramFunction(program)
+    function = (ProgramFunction if program.bounds is None else PaddedFunction)(program)
     return compiler.lower(function, program.argument_types, program.donations), function.checks
 
 
@@ -79,7 +80,7 @@ def build(program: Program) -> Compiled:
     except CompileError:
         raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or program.bounds is not None:
             raise
         plan = program.nodes[_first_refused(program)].plan
         raise CompileError(f"{plan.name} at {plan.line} could not be compiled: {error}") from error

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deferfuse.cache.key import CacheKey
 from deferfuse.errors import RecompileWarning, user_line
@@ -57,6 +57,11 @@ class Journal:
         cause = difference_from_nearest(
             program, (each for each in reversed(self._programs) if each is not program)
         )
+        if program.bounds is not None:
+            limits = " and ".join(map(str, program.bounds.highest))
+            cause = Difference(f"{cause.text}; padded to serve sizes up to {limits}", cause.line)
+        elif program.remark:
+            cause = replace(cause, text=f"{cause.text}; {program.remark}")
         build = Build(key, graph, program, user_line(), cause)
         self._programs.append(program)
         self.builds.append(build)

@@ -20,11 +20,14 @@ from deferfuse.graph.region import Region
 from deferfuse.runtime import building, options
 from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.dynamism import dynamism
 from deferfuse.runtime.faults import Fault, Ledger
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.meter import NOTHING, Footprint, Meter
+from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.pool import Job, Pool
 from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe
+from deferfuse.runtime.refitting import PaddedValues
 from deferfuse.runtime.salvage import run_op_by_op
 from deferfuse.runtime.tape import Tape
 from deferfuse.xla import buffers
@@ -42,6 +45,7 @@ class Launcher:
         self.ids = count(ID_BLOCK, ID_BLOCK)
         self.queue: list[Region] = []
         self.buffers: dict[int, Buffer] = {}
+        self.padded = PaddedValues()
         self.ledger = Ledger()
         self.book = RecipeBook()
         self.pool = Pool()
@@ -81,7 +85,7 @@ class Launcher:
                 fingerprint, inputs, first, dropped, consumed, _, offsets, _ = region = queue[-1]
                 recipe, launch = self._plain.get(fingerprint, _NOT_PLAIN)
                 is_clear = len(queue) == 1 and not self.ledger.failed and not self.ledger.unsettled
-                if is_clear and recipe is not None and recipe.offsets == offsets:
+                if is_clear and not self.padded and recipe and recipe.offsets == offsets:
                     for identity in dropped:
                         table.pop(identity, None)
                     arguments = [*map(table.__getitem__, inputs)]
@@ -128,7 +132,7 @@ class Launcher:
     def catch_up(self) -> None:
         """Wait for the compiles under way, and launch what they allow. Errors wait for a read."""
         with self.lock:
-            for job in list(self._waiting.values()):
+            for job in (*self._waiting.values(), *self.pool.jobs()):
                 job.wait()
             if self._waiting:
                 self.advance(wait=False)
@@ -165,7 +169,14 @@ class Launcher:
         # Tier 1 may now evict, so it must hear again of what is in use.
         self._plain.clear()
         self._waiting.pop(region.first, None)
-        self._launch(region, job.recipe, self.pool.finish(job))
+        try:
+            compiled = self.pool.finish(job)
+        except Exception as error:
+            if isinstance(error, RecompileError) or not isinstance(job.recipe, BoundedRecipe):
+                raise
+            job.recipe.model.refuse(job.recipe, error)
+            return self.run(region, wait)
+        self._launch(region, job.recipe, compiled)
         return True
 
     def run_as(self, region: Region, recipe: Recipe, before: Callable[[], None]) -> Buffer:
@@ -203,6 +214,8 @@ class Launcher:
             job = self._waiting[region.first] = self.pool.request(self.book.find(region))
             if not job.future.done():
                 job.future.add_done_callback(self._on_compiled)
+            while dynamism.foreseen:
+                self.pool.prepare(dynamism.foreseen.pop())
         return job
 
     def _on_compiled(self, future: object) -> None:
@@ -224,6 +237,12 @@ class Launcher:
                 if recipe.inputs is None
                 else map(region.inputs.__getitem__, recipe.inputs)
             )
+            if isinstance(recipe, BoundedRecipe):
+                self.padded.refit(region, recipe, table, self.meter)
+                self.padded.note_results(region, recipe)
+                dynamism.note_launch(region, recipe, may_compile=not self.pool.forbidden)
+            elif self.padded and not self.padded.keys().isdisjoint(region.inputs):
+                self.padded.refit(region, recipe, table, self.meter)
             arguments = [*map(table.__getitem__, ids)]
             if recipe.has_vectors:
                 arguments += recipe.vectors(region)
@@ -240,6 +259,8 @@ class Launcher:
             ledger.follow(region, recipe, checks, flags)
         if recipe.has_flags or recipe.eliminated:
             self._finish_fused(region, recipe, flags)
+        if self.padded:
+            self.padded.forget((*region.dropped, *region.consumed))
         for identity in region.consumed:
             table.pop(identity, None)
         return flags
@@ -284,7 +305,7 @@ class Launcher:
         if identity in self.ledger.failed:
             raise self.ledger.failed[identity].at_read()
         try:
-            return buffers.download(self.buffers[identity])
+            return self.padded.trimmed(identity, buffers.download(self.buffers[identity]))
         except DeviceError as error:
             raise Fault.of(error).at_read() from None
 
@@ -300,6 +321,7 @@ class Launcher:
         for identity in ids:
             self.buffers.pop(identity, None)
         self.meter.release(ids)
+        self.padded.forget(ids)
         if ids and (self.ledger.failed or self.ledger.unsettled):
             self.ledger.forget(ids)
 

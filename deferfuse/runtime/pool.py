@@ -93,6 +93,15 @@ class Pool:
             self._builds[recipe.key] = job
         return job
 
+    def prepare(self, recipe: Recipe) -> None:
+        """Start on an executable that nothing needs yet."""
+        is_known = recipe.key in self._builds or self.tier1.get(recipe.key) is not None
+        if not is_known and not self.forbidden:
+            self.request(recipe)
+
+    def jobs(self) -> list[Job]:
+        return list(self._builds.values())
+
     def finish(self, job: Job) -> Compiled | None:
         """Keep what a job that is done has made, or raise its error."""
         key = job.recipe.key
@@ -112,7 +121,7 @@ class Pool:
     def flush(self) -> None:
         """Before exit: let the compiles under way reach the shared tiers."""
         if self.tiers:
-            wait([job.future for job in list(self._builds.values())])
+            wait([job.future for job in self.jobs()])
         for tier in self.tiers:
             tier.flush()
 
@@ -124,7 +133,7 @@ class Pool:
                     held.enter_context(tier.building(build.key))
                 return self._look_up(build) or self._compile(build, forbidden)
         except BaseException:
-            build.outcome = "failed"
+            build.outcome = "failed" if build.program.bounds is None else "not bounded"
             raise
         finally:
             build.seconds = time.perf_counter() - start

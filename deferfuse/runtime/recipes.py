@@ -29,10 +29,14 @@ def window_of(plan: Plan, view: View) -> Window | None:
 class Recipe:
     """A program, and how one fingerprint's inputs, numbers and live values map onto it."""
 
-    def __init__(self, region: Region, graph: Graph, program: Program) -> None:
+    sizes = b""  # the words of a bounded program's true sizes
+
+    def __init__(
+        self, region: Region, graph: Graph, program: Program, key: CacheKey | None = None
+    ) -> None:
         self.program = program
         self.graph = graph
-        self.key: CacheKey = key_of(program, options_key())
+        self.key: CacheKey = key or key_of(program, options_key())
         self.eliminated = len(graph.nodes) - len(program.nodes)
         self.offsets = region.offsets
         inputs = [FIRST_INPUT - operand for operand in program.inputs]
@@ -86,7 +90,7 @@ class Recipe:
 
     def vectors(self, region: Region) -> list[Buffer]:
         """The region's numbers on the device. They are kept, as an upload costs a launch."""
-        data = region.numbers + region.offsets if self.moves else region.numbers
+        data = region.numbers + (region.offsets if self.moves else self.sizes)
         vectors = self._uploads.get(data)
         if vectors is None:
             if len(self._uploads) >= _MOST_UPLOADS:

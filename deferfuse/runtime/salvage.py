@@ -71,6 +71,8 @@ def run_op_by_op(launcher: "Launcher", region: Region, recipe: Recipe) -> None:
         for identity, value in enumerate(recipe.graph.live, region.first):
             if ids[value] in launcher.buffers:
                 launcher.buffers[identity] = launcher.buffers[ids[value]]
+            if ids[value] in launcher.padded:
+                launcher.padded[identity] = launcher.padded[ids[value]]
             if ids[value] in failed:
                 failed[identity] = failed[ids[value]]
     finally:

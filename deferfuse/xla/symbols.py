@@ -1,0 +1,65 @@
+"""JAX's symbolic dimensions, with which a lowering is traced once for every size."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+Dimension = Any  # an int, or an expression in symbols
+
+_EXACT: dict[str, Callable[[Any, Any], Any]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": jax.numpy.maximum,
+    "min": jax.numpy.minimum,
+}
+is_symbolic: Callable[[Any], bool] = jax.export.is_symbolic_dim
+
+
+def make(ranges: Mapping[str, tuple[int, int]]) -> Sequence[Dimension]:
+    """A symbol for each name, known to lie between its two numbers."""
+    constraints = [
+        text for name, (low, high) in ranges.items() for text in (f"{name} >= {low}", f"{name} <= {high}")
+    ]
+    return jax.export.symbolic_shape(", ".join(ranges), constraints=constraints)
+
+
+def _total(dimension: Dimension, of_factor: Callable[[Any], Any], subtracts: bool) -> Any:
+    if not is_symbolic(dimension):
+        return int(dimension)
+    return sum(
+        math.prod(of_factor(factor) for factor, power in term._factors for _ in range(power)) * weight
+        for term, weight in dimension._sorted_terms
+        if subtracts or weight > 0
+    )
+
+
+def evaluate(dimension: Dimension, values: Mapping[str, Any]) -> Any:
+    def of_factor(factor: Any) -> Any:
+        if factor.var is not None:
+            return values[factor.var]
+        return _EXACT[factor.operation](*(evaluate(each, values) for each in factor.operands))
+
+    return _total(dimension, of_factor, subtracts=True)
+
+
+def padded(dimension: Dimension, bounds: Mapping[str, int]) -> int:
+    """An upper bound. It leaves out what is subtracted, so that `n` and `n - 1` pad alike."""
+
+    def of_factor(factor: Any) -> int:
+        if factor.var is not None:
+            return bounds[factor.var]
+        left, right = (padded(each, bounds) for each in factor.operands)
+        if factor.operation == "floordiv":
+            return left // right if factor.operands[1]._is_constant else left
+        return {"mod": right, "max": max(left, right), "min": min(left, right)}[factor.operation]
+
+    return int(_total(dimension, of_factor, subtracts=False))
+
+
+def quotient(dividend: Dimension, divisor: Dimension) -> Dimension | None:
+    """The polynomial that gives `dividend` when multiplied by `divisor`, if there is one."""
+    result, remainder = divmod(dividend, divisor)
+    return result if not is_symbolic(remainder) and remainder == 0 and result * divisor == dividend else None
