@@ -16,18 +16,19 @@ from deferfuse.ops.registry import aten, lowering, rewrite
 _BOUNDS = frozenset({"start", "end", "step"})
 
 
-@lowering(aten.arange.default, static=_BOUNDS)
-def count_up(end: float, *, result: ArrayType) -> Array:
+@lowering(aten.arange.default, static=_BOUNDS, shape_only={"end"})
+def count_up(end: None, *, result: ArrayType) -> Array:
     return lax.iota(dtypes.computation_dtype(result.dtype), result.size)
 
 
-@lowering(aten.arange.start, aten.arange.start_step, aten.range, static=_BOUNDS)
-def progression(start: float, end: float, *, step: float = 1, result: ArrayType) -> Array:
+@lowering(aten.arange.start, aten.arange.start_step, aten.range, static=_BOUNDS, shape_only={"end"})
+def progression(start: float, end: None, *, step: float = 1, result: ArrayType) -> Array:
     if not dtypes.is_inexact(result.dtype):
         first, stride = (np.array(int(each)).astype(result.dtype) for each in (start, step))
         return lax.iota(result.dtype, result.size) * stride + first
     # The CPU works in float64. Counting from the element nearest 0 is as good, as nothing cancels.
-    origin = min(max(round(-start / step), 0), result.size - 1)
+    nearest = round(-start / step)
+    origin = min(nearest, result.size - 1) if nearest > 0 else 0
     counts = lax.iota(INT32 if result.size < 2**31 else dtypes.INT64, result.size) - origin
     distances = counts.astype(dtypes.computation_dtype(result.dtype)) * float(step)
     return distances + float(start + origin * step)
