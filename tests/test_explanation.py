@@ -51,6 +51,7 @@ def test_a_fallback_is_counted_warned_of_once_and_explained():
     assert f"{line}: 3 x explanation::only_on_cpu" in str(deferfuse.explain())
 
 
+@deferfuse.exact_shapes()
 def test_repeated_recompiles_warn_once_with_the_cure():
     with warnings.catch_warnings(record=True, action="always") as caught:
         for length in range(200, 220):
