@@ -1,14 +1,21 @@
 """Ops that write the elements that an index tensor names."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, aten, lowering, rewrite
 from deferfuse.ops.selections import Selection, checked
 from deferfuse.ops.sizes import axis_of
+
+_MANY = 2**14  # elements, from which a rewrite repays its trip through Python
 
 SCATTERS = {
     **dict.fromkeys(("sum", "add", "mean"), lax.scatter_add),
@@ -81,6 +88,29 @@ def scatter(
 @lowering(aten.scatter_add)
 def scatter_add(array: Array, dim: int, index: Array, source: Array, *, require: Require) -> Array:
     return scatter(array, dim, index, source, reduce="add", require=require)
+
+
+def _names_whole_rows(array: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
+    """Whether the index is a large `rows[:, None].expand_as(source)`, as in graph networks."""
+    fits = index.shape == source.shape and index.shape[1:] == array.shape[1:]
+    kinds = index.dtype == torch.int64 and source.dtype == array.dtype
+    is_wide = index.ndim > 1 and index.numel() >= _MANY and not any(index.stride()[1:])
+    return dim in (0, -array.ndim) and fits and kinds and is_wide
+
+
+def _by_rows(add: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Adding rows takes one index and one check for each, rather than one for each element."""
+
+    def scatter_rows(array: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+        if not _names_whole_rows(array, dim, index, source):
+            return NotImplemented
+        return add(array, 0, index.as_strided(index.shape[:1], index.stride()[:1]), source)
+
+    return scatter_rows
+
+
+rewrite(aten.scatter_add.default)(_by_rows(aten.index_add.default))
+rewrite(aten.scatter_add_.default)(_by_rows(aten.index_add_.default))
 
 
 def _slices(

@@ -180,3 +180,16 @@ def test_bags_scale_gradients_by_the_frequencies_that_the_cpu_uses():
         return torch.autograd.grad(bags, table, torch.randn(bags.shape).to(device))
 
     assert_matches_cpu(program)
+
+
+def test_scatter_add_with_an_expanded_index_adds_whole_rows(fused):
+    def program(device):
+        source = torch.randn(300, 64).to(device).requires_grad_()
+        index = torch.randint(40, (301,)).to(device)[1:, None].expand_as(source)
+        total = torch.randn(40, 64).to(device).scatter_add_(0, index, source)
+        total = total.scatter_add(-2, index, source)
+        if device == "tpu":
+            assert "tensor<300x64x1xi32>" not in deferfuse.stablehlo(total)
+        return total, torch.autograd.grad(total.square().sum(), source)
+
+    assert_matches_cpu(program, rtol=1e-4, atol=1e-4)
