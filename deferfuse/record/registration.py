@@ -82,20 +82,6 @@ def print_from_the_host() -> None:
     torch._tensor_str._tensor_str = tensor_str
 
 
-def swap_bytes_on_the_host() -> None:
-    """PyTorch swaps a storage's bytes through its address, whatever its device."""
-    original = torch.UntypedStorage._byteswap
-
-    def byteswap(storage: torch.UntypedStorage, width: int) -> None:
-        if storage.device.type != device.NAME:
-            return original(storage, width)
-        copy = storage.cpu()
-        original(copy, width)
-        storage.copy_(copy)
-
-    torch.UntypedStorage._byteswap = byteswap  # type: ignore[assignment]
-
-
 def allow_moving_parameters() -> torch.library.Library:
     """Let `model.to("tpu")` keep its Parameter objects, and so tied weights and optimizers."""
 
