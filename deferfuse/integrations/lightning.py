@@ -6,7 +6,6 @@ those choices are wrapped. Where PyTorch/XLA has a TPU, the name stays with it.
 """
 
 import importlib
-import signal
 from collections.abc import Callable
 from functools import wraps
 from types import ModuleType
@@ -110,21 +109,6 @@ def _keep_ddp_off_cuda(strategy: type, name: str) -> None:
         return None if self.root_device.type == NAME else original()
 
 
-def _leave_native_handlers(connector: type) -> None:
-    @_wrap(connector, "teardown")
-    def teardown(self: Any, original: Callable[[], None]) -> None:
-        """Lightning puts back every handler that Python knows of, whether it changed or not.
-
-        That undoes libtpu's, whose profiling timer then kills the process.
-        """
-        self._original_handlers = {
-            number: handler
-            for number, handler in self._original_handlers.items()
-            if signal.getsignal(number) is not handler
-        }
-        original()
-
-
 def adapt(package: ModuleType) -> None:
     def part(name: str) -> ModuleType:
         return importlib.import_module(f"{package.__name__}.{name}")
@@ -135,7 +119,6 @@ def adapt(package: ModuleType) -> None:
     if hasattr(package, "Trainer"):
         registry, device_ids = accelerators.AcceleratorRegistry, "determine_ddp_device_ids"
         connector = part("trainer.connectors.accelerator_connector")._AcceleratorConnector
-        _leave_native_handlers(part("trainer.connectors.signal_connector")._SignalConnector)
     else:
         registry, device_ids = accelerators.ACCELERATOR_REGISTRY, "_determine_ddp_device_ids"
         connector = part("connector")._Connector
