@@ -115,7 +115,7 @@ class Traced:
 def trace(function: Function, operands: Sequence[ArrayType], wide: bool) -> Traced:
     try:
         return Traced(function, operands, _usual_scope(wide))
-    except NotImplementedError as error:
+    except Exception as error:
         if client.platform() == "tpu":
             raise
         from jax.experimental.pallas.tpu import InterpretParams

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from helion.runtime.pallas import jax_export
-from jax import Array
+from jax import Array, lax
 
+from deferfuse.graph.arrays import Sizes
 from deferfuse.tpu.pallas.calls import Kernel, device_of, type_of
+from deferfuse.xla import client
 
 _kernels: dict[Hashable, Kernel] = {}
 
@@ -23,22 +25,49 @@ def _updated(options: dict[str, Any]) -> list[int]:
     return [place for place in options.get("_output_indices") or () if place in in_place]
 
 
+def _whole_blocks(shapes: dict[int, Sizes], options: dict[str, Any]) -> dict[int, Sizes]:
+    """Pallas's interpreter cannot copy part of a block, so off a TPU the tensors are padded."""
+    if client.platform() == "tpu":
+        return shapes
+    padded = dict(shapes)
+    for place, blocks in zip(shapes, options.get("_block_spec_info") or (), strict=False):
+        if blocks is not None and place not in (options.get("_hbm_arg_indices") or ()):
+            padded[place] = tuple(
+                size + -size % block if block is not None and block < size else size
+                for size, block in zip(shapes[place], blocks[0], strict=True)
+            )
+    return padded
+
+
+def _resized(array: Array, shape: Sizes) -> Array:
+    widths = [(0, new - old, 0) for old, new in zip(array.shape, shape, strict=True)]
+    return lax.pad(array, array.dtype.type(0), widths)
+
+
 def _trace(
     name: str, body: Any, grid: Any, arguments: Sequence[Any], options: dict[str, Any]
 ) -> Kernel:
-    places = [place for place, each in enumerate(arguments) if _is_operand(each)]
+    tensors = {at: each for at, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
+    shapes = {place: tuple(each.shape) for place, each in tensors.items()}
+    places = [place for place, each in tensors.items() if _is_operand(each)]
     others = [None if _is_operand(each) else each for each in arguments]
+    updated = _updated(options)
+    fresh = [place for place in options.get("_output_indices") or () if place not in updated]
 
     def function(*arrays: Array) -> list[Array]:
         """The new values of the updated arguments, then the results."""
+        given = dict(zip(places, arrays, strict=True))
         wrapped: list[Any] = list(others)
-        for place, array in zip(places, arrays, strict=True):
-            wrapped[place] = jax_export._JaxExportTensor.from_jax(array, device=torch.device("cpu"))
+        for place, shape in _whole_blocks(shapes, options).items():
+            if place in given:
+                array, host = _resized(given[place], shape), torch.device("cpu")
+                wrapped[place] = jax_export._JaxExportTensor.from_jax(array, device=host)
+            else:
+                wrapped[place] = wrapped[place].new_empty(shape)
         made: Any = jax_export.default_pallas_jax_launcher(body, grid, *wrapped, **options)
-        made = made if isinstance(made, tuple) else (made,)
-        updated = [wrapped[place] for place in _updated(options)]
-        fresh = made[: len(options.get("_output_indices") or ()) - len(updated)]
-        return [each._jax_arr for each in (*updated, *fresh)]
+        for place, result in zip(fresh, made if isinstance(made, tuple) else [made], strict=False):
+            wrapped[place] = result
+        return [_resized(wrapped[place]._jax_arr, shapes[place]) for place in (*updated, *fresh)]
 
     return Kernel(name, function, [type_of(arguments[place]) for place in places], static="")
 
