@@ -11,11 +11,15 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import buffers, client, cluster, cpu_backend
+from deferfuse.xla import buffers, client, cluster, cpu_backend, tpu_backend
 
 Module = Any
 Options = Mapping[str, bool | int | str]
 
+_LOWERING_PARAMETERS = {
+    "cpu": cpu_backend.LOWERING_PARAMETERS,
+    "tpu": tpu_backend.LOWERING_PARAMETERS,
+}
 _consume = _jax.ExecuteResults.consume_with_handlers
 
 
@@ -37,7 +41,7 @@ def lower(
     ):
         specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
-        parameters = cpu_backend.LOWERING_PARAMETERS if client.platform() == "cpu" else None
+        parameters = _LOWERING_PARAMETERS.get(client.platform())
         module: Module = traced.lower(_private_parameters=parameters).compiler_ir()
     if donations:
         _mark_donations(module, donations)
