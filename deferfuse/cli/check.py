@@ -54,9 +54,12 @@ class Row:
 def _row(target: str, sighting: "Sighting", limit: float, tier: Tier | None) -> Row:
     from deferfuse.runtime import building, verdicts
 
-    program = sighting.program
-    verdict = verdicts.judge(target, program, ("executable",) if tier else (), limit)
-    answer, key = verdict.answer, verdicts.key_on(target, program)
+    program, wanted = sighting.program, ("executable",) if tier else ()
+    verdict = verdicts.judge(target, program, wanted, limit)
+    if verdict.answer.error is not None and sighting.exact is not None:
+        program = sighting.exact
+        verdict = verdicts.judge(target, program, wanted, limit)
+    answer, key = verdict.answer, verdicts.key_on(target, program, sighting.key)
     peak, problem = answer.hbm_bytes + sighting.other_bytes, None
     if verdict.is_refused:
         problem = verdicts.refusal(target, program, verdict, limit)

@@ -13,12 +13,17 @@ from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.models import BoundedRecipe
+from deferfuse.runtime.recipes import Recipe
 from deferfuse.xla import client
 
 
 @dataclass
 class Sighting:
+    key: CacheKey  # on the local platform
     program: Program
+    # Where `program` is padded: what the runtime falls back on if that cannot be compiled.
+    exact: Program | None = None
     launches: int = 0
     # The most that tensors which the program does not read held on the device at its launch.
     other_bytes: int = 0
@@ -29,7 +34,7 @@ class Survey:
     graphs: dict[CacheKey, Sighting] = field(default_factory=dict)
     fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # as the journal's
     _sizes: dict[int, int] = field(default_factory=dict)  # of the device's values, by id
-    _last: int | None = None
+    _last: tuple[int, CacheKey] | None = None
 
     def _bytes_held(self, ignored: set[int]) -> int:
         # Asking every buffer at every launch would be slower than the launches.
@@ -40,13 +45,15 @@ class Survey:
             sizes[identity] = table[identity].aval.size * table[identity].dtype.itemsize
         return sum(sizes.values()) - sum(sizes.get(identity, 0) for identity in ignored)
 
-    def see(self, region: Region) -> None:
-        if region.first == self._last:
-            return
-        self._last = region.first
-        recipe = launcher.book.find(region)
-        if recipe.program.nodes:
-            sighting = self.graphs.setdefault(recipe.key, Sighting(recipe.program))
+    def _sighting(self, recipe: Recipe) -> Sighting:
+        exact = recipe.exact if isinstance(recipe, BoundedRecipe) else None
+        return self.graphs.setdefault(recipe.key, Sighting(recipe.key, recipe.program, exact))
+
+    def see(self, region: Region, recipe: Recipe | None = None) -> None:
+        recipe = recipe or launcher.book.find(region)
+        if recipe.program.nodes and (region.first, recipe.key) != self._last:
+            self._last = region.first, recipe.key
+            sighting = self._sighting(recipe)
             sighting.launches += 1
             read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
             others = self._bytes_held({*read, *region.dropped})
@@ -56,10 +63,12 @@ class Survey:
         """Add the regions that a failure holds up, and the ops that nothing has read."""
         with launcher.lock:
             launcher.catch_up()
-            left = [launcher.book.find(region).program for region in launcher.queue]
-        for program in left + startup.pending_programs(()):
-            if program.nodes:
-                self.graphs.setdefault(key_of(program, options_key()), Sighting(program))
+            for recipe in map(launcher.book.find, launcher.queue):
+                if recipe.program.nodes:
+                    self._sighting(recipe)
+        for program in startup.pending_programs(()):
+            key = key_of(program, options_key())
+            self.graphs.setdefault(key, Sighting(key, program))
 
 
 @contextlib.contextmanager

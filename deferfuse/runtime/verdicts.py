@@ -50,10 +50,11 @@ def capacity(target: str) -> int:
         return client.total_memory()
 
 
-def key_on(target: str, program: Program) -> CacheKey:
-    """The key that a process on that chip computes."""
+def key_on(target: str, program: Program, local: CacheKey) -> CacheKey:
+    """The key that a process on that chip computes, for the program that has `local` here."""
     with client.aiming_at(target):
-        return key_of(program, building.options_key.__wrapped__())
+        options = building.options_key.__wrapped__()
+    return key_of(program, options) if program.bounds is None else local._replace(options=options)
 
 
 def judge(
@@ -67,7 +68,8 @@ def judge(
             cause = error.__cause__ if isinstance(error, CompileError) else None
             return Verdict(offline.Answer(error=str(cause or error)))
         options = building.compiler_options(program.options)
-        answer = offline.compile_apart(target, module, options, wanted, limit)
+        replicas = max(len(program.ranks), 1)
+        answer = offline.compile_apart(target, module, options, wanted, limit, replicas)
     if answer.out_of_hbm and not answer.hbm_bytes:
         sizes = [each.nbytes for each in (*program.inputs.values(), *program.outputs.values())]
         answer = replace(answer, hbm_bytes=max(sum(sizes), capacity(target) + 1))
@@ -88,10 +90,7 @@ def part_of(program: Program, nodes: Sequence[Node]) -> Program:
         return replace(node, operands=tuple(operands))
 
     part = analyze([cut_off(node) for node in nodes], live, (), program.offsets)
-    return replace(program, **{name: getattr(part, name) for name in _STRUCTURE})
-
-
-_STRUCTURE = ("nodes", "inputs", "outputs", "donations")
+    return replace(part, options=program.options, word_count=program.word_count)
 
 
 def place_of(node: Node) -> str:

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 from jax._src import compiler
-from jax._src.lib.mlir import ir
 
 from deferfuse import config
 from deferfuse.errors import DeviceUnavailableError
@@ -127,26 +126,20 @@ def _ask(limit: float, *request: Any) -> dict[str, Any]:
                 stop_worker()
 
 
-def _replicas(module: Module) -> int:
-    attributes = module.operation.attributes
-    name = "mhlo.num_replicas"
-    return int(ir.IntegerAttr(attributes[name]).value) if name in attributes else 1
-
-
 def compile_apart(
     target: str,
     module: Module,
     options: Options,
     wanted: tuple[str, ...] = (),
     limit: float = math.inf,
+    replicas: int = 1,
 ) -> Answer:
     """Compile in a worker, for at most `limit` seconds of processor time.
 
     `wanted` may name the costly fields, "hlo" and "executable".
     """
-    count = _replicas(module)
-    shape = targets.slice_for(target, count)
-    settings = _settings(targets.devices(target, shape)[:count], options).SerializeAsString()
+    shape = targets.slice_for(target, replicas)
+    settings = _settings(targets.devices(target, shape)[:replicas], options).SerializeAsString()
     code = io.BytesIO()
     module.operation.write_bytecode(code)
     answer = _ask(limit, targets.topology(target, shape), code.getvalue(), settings, wanted)
