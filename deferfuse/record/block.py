@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from deferfuse.counters import counters
 from deferfuse.record import device
 from deferfuse.record.modes import EagerMode, set_eager_mode
+from deferfuse.record.untraced import untraced
 
 
 @contextmanager
+@untraced
 def defer_and_fuse() -> Iterator[None]:
     """Defer and fuse the ops of the block, on ordinary CPU tensors as well as `tpu` ones.
 

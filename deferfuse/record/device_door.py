@@ -1,5 +1,6 @@
 """The `tpu` device's door: what the shim calls when it cannot repeat a plan."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -20,7 +21,7 @@ from deferfuse.record.recorder import Recorder, unobserved
 from deferfuse.record.signature import LANDMARKS
 from deferfuse.record.steps import Unplannable
 from deferfuse.record.transfers import DEVICE, shim
-from deferfuse.record.untraced import untraced
+from deferfuse.record.untraced import untrace_members
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import line_number
 from deferfuse.runtime.repeats import Pacer
@@ -197,7 +198,6 @@ def pace(cue: int) -> None:
         _pacer.answer(Cue(cue))
 
 
-@untraced
 def _after_op(blocking: bool) -> None:
     if not blocking:
         launcher.launch_op(shim)
@@ -227,12 +227,11 @@ def resize_storage(whole: torch.Tensor, size: int) -> None:
 
 
 def open_door() -> None:
+    untrace_members(sys.modules[__name__], transfers, type(launcher))
     startup.open_tapes.append(shim)
     Recorder.on_forget.append(shim.forget_plans)
     # Handing each backward pass to another thread costs a third of a step's host time.
     torch.autograd.set_multithreading_enabled(False)
     _libraries.append(registration.allow_moving_parameters())
     registration.print_from_the_host()
-    shim.activate(
-        registration.whole_ops(DIRECT), registration.autocast_ops(), LANDMARKS, _after_op
-    )
+    shim.activate(registration.whole_ops(DIRECT), registration.autocast_ops(), LANDMARKS, _after_op)

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from deferfuse.record.host_door import HostDoor, is_plain
 from deferfuse.record.operators import tensors_in
+from deferfuse.record.untraced import untraced
 
 # The memory stays reachable from outside PyTorch.
 _EXPOSING = frozenset({"numpy", "__array__", "__dlpack__", "share_memory_"})
@@ -89,6 +90,7 @@ class HostReads(TorchFunctionMode):
                 _backward_of.reset(token)
         return func(*args, **kwargs)
 
+    @untraced
     def _prepare(self, name: str, arguments: list[Any]) -> None:
         with torch._C.DisableTorchFunction():
             tensors = [each for each in tensors_in(arguments) if is_plain(each)]

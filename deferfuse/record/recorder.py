@@ -15,6 +15,7 @@ from deferfuse.record.planner import CallPlan, ResizeFirst, make_plan
 from deferfuse.record.signature import Call, Door
 from deferfuse.record.steps import Unplannable
 from deferfuse.record.twins import twin_of
+from deferfuse.record.untraced import untraced
 from deferfuse.runtime.plans import known_plans
 
 # Several times the longest region, so that a plan outlives the ops that use it.
@@ -60,6 +61,7 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import Dynamo, which takes a second
 
+    @untraced
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here

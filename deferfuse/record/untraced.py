@@ -4,6 +4,7 @@ After a graph break, eager ops call back into Python while Dynamo is looking for
 """
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -18,3 +19,12 @@ def untraced(function: Function) -> Function:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def untrace_members(*owners: Any) -> None:
+    """Apply `untraced` to the functions that these classes and modules define."""
+    for owner in owners:
+        home = getattr(owner, "__module__", owner.__name__)
+        for member in vars(owner).values():
+            if isinstance(member, FunctionType) and member.__globals__["__name__"] == home:
+                untraced(member)

@@ -1,0 +1,44 @@
+"""Has AOTAutograd make functional forward and backward graphs of what Dynamo traced."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from deferfuse.compile import draws, nodes
+from deferfuse.compile.bounds import Bounds
+from deferfuse.compile.pacing import Role
+from deferfuse.compile.stages import split
+
+
+def _compile(role: Role, bounds: Bounds, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    # AOTAutograd looks at its graph again afterwards.
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    draws.use_device_generator(graph)
+    nodes.upload_indices(graph)
+    function, announce = split(graph, module, role), bounds.announcer(graph)
+
+    def run(arguments: list[Any]) -> Any:
+        if announce is not None:
+            announce(arguments)
+        return function(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    bounds = Bounds(module, inputs)
+    compiler = aot_autograd(
+        fw_compiler=partial(_compile, Role.FORWARD, bounds),
+        bw_compiler=partial(_compile, Role.BACKWARD, bounds),
+        inference_compiler=partial(_compile, Role.INFERENCE, bounds),
+        partition_fn=min_cut_rematerialization_partition,
+        # Updates stay in the graph, so that they are part of its launch and can reuse the buffer.
+        keep_inference_input_mutations=True,
+    )
+    return compiler(module, inputs)
