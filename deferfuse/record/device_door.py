@@ -15,6 +15,7 @@ from deferfuse.ops import schemas
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import aten
 from deferfuse.record import fallback, registration, startup, storages, transfers
+from deferfuse.record.arrivals import arrivals
 from deferfuse.record.operators import Operator, Values, operator_of, tensors_in
 from deferfuse.record.planner import CallPlan
 from deferfuse.record.recorder import Recorder, unobserved
@@ -75,7 +76,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
     if target.device == DEVICE:
         transfers.upload(target, source if source.is_cpu else source.cpu())
     elif not target.is_meta:
-        transfers.download(target, source)
+        (transfers.start_download if non_blocking else transfers.download)(target, source)
     return target
 
 
@@ -214,6 +215,7 @@ def _after_op(blocking: bool) -> None:
 def synchronize() -> None:
     launcher.materialize(shim, "synchronize")
     launcher.synchronize()
+    arrivals.finish()
     collect()
 
 
