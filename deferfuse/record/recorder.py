@@ -28,6 +28,7 @@ def _keys(*names: str) -> torch._C.DispatchKeySet:
     )
 
 
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _INCLUDED = _keys("BackendSelect")
 _EXCLUDED = _keys("AutocastCPU", "AutocastPrivateUse1", "AutogradFunctionality", "ADInplaceOrView")
 
@@ -63,6 +64,8 @@ class Recorder(TorchDispatchMode):
 
     @untraced
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(_FAKE) is not None:
+            return func(*args, **(kwargs or {}))  # a compiler, such as Helion's, is tracing
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         operator = operator_of(func)
