@@ -97,7 +97,6 @@ def ctc_loss_backward(
     zero_infinity: bool,
     *,
     require: Require,
-    precision: str,
 ) -> Array:
     lattice = _Lattice(scores, targets, lengths, blank, require)
     at_end = lattice.states == lattice.last
@@ -105,7 +104,7 @@ def ctc_loss_backward(
     both, loss = lattice.forward + backward, lattice.loss[:, None]
     visits = jnp.where(both == -jnp.inf, 0, jnp.exp(both + loss - lattice.emitted))
     classes = cast(lattice.labels[..., None] == lax.iota(INT32, scores.shape[2]), scores.dtype)
-    expected = jnp.einsum("tbs,bsc->tbc", visits, classes, precision=precision)
+    expected = jnp.einsum("tbs,bsc->tbc", visits, classes, precision="highest")
     slopes = jnp.where(jnp.isfinite(loss + scores), jnp.exp(scores) - expected, jnp.nan)
     counted = lattice.live & ((loss != jnp.inf) | (not zero_infinity))
     return jnp.where(counted, slopes * gradient[:, None], 0)

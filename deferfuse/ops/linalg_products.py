@@ -51,11 +51,11 @@ def trilinear(
     return jnp.einsum(*paired, kept, precision=precision)
 
 
-def _exponential_series(matrix: Array, precision: str) -> Array:
+def _exponential_series(matrix: Array) -> Array:
     """Horner's rule over blocks of terms (Paterson and Stockmeyer): 7 products in place of 19."""
     powers = [identity_like(matrix), matrix]
     while len(powers) <= _BLOCK_TERMS:
-        powers.append(jnp.matmul(powers[-1], matrix, precision=precision))
+        powers.append(jnp.matmul(powers[-1], matrix, precision="highest"))
     *powers, stride = powers
 
     def block(index: int) -> Array:
@@ -67,12 +67,12 @@ def _exponential_series(matrix: Array, precision: str) -> Array:
 
     total = block(_BLOCKS - 1)
     for index in reversed(range(_BLOCKS - 1)):
-        total = block(index) + jnp.matmul(stride, total, precision=precision)
+        total = block(index) + jnp.matmul(stride, total, precision="highest")
     return total
 
 
 @lowering(aten.linalg_matrix_exp, accepts=off_tpu_for(torch.complex128))
-def matrix_exponential(matrix: Array, *, precision: str) -> Array:
+def matrix_exponential(matrix: Array) -> Array:
     matrix = dtypes.widen(matrix)
     if matrix.shape[-1] == 1:
         return jnp.exp(matrix)
@@ -81,10 +81,10 @@ def matrix_exponential(matrix: Array, *, precision: str) -> Array:
     excess = jnp.where(finite, norm / _LARGEST_NORMS[norm.dtype.itemsize], 1)
     halvings = jnp.ceil(jnp.log2(jnp.maximum(excess, 1)))
     # A power of two, exactly: exp2 is computed through exp, and rounds.
-    series = _exponential_series(matrix * 0.5**halvings, precision)
+    series = _exponential_series(matrix * 0.5**halvings)
 
     def square(index: Array, power: Array) -> Array:
-        return jnp.where(index < halvings, jnp.matmul(power, power, precision=precision), power)
+        return jnp.where(index < halvings, jnp.matmul(power, power, precision="highest"), power)
 
     result = lax.fori_loop(np.int32(0), halvings.max().astype(np.int32), square, series)
     return jnp.where(finite, result, np.nan)
