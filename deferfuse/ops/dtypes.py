@@ -96,6 +96,9 @@ def cast(array: Array, dtype: np.dtype) -> Array:
         return jnp.where(array, jnp.ones((), dtype), jnp.zeros((), dtype))
     if is_complex(array.dtype) and not is_complex(dtype):
         array = lax.real(array)
+    if is_complex(dtype) and np.dtype(np.complex128) in (array.dtype, dtype):
+        # The TPU compiler aborts on a conversion to or from complex128.
+        return lax.complex(*(cast(part(array), real_of(dtype)) for part in (jnp.real, jnp.imag)))
     if is_floating(array.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
         # XLA saturates, where the CPU wraps: -1.0 becomes 255 as a uint8.
         array = lax.convert_element_type(array, INT32)

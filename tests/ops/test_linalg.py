@@ -9,6 +9,7 @@ from torch import linalg
 from torch.nn import functional
 
 import deferfuse
+from deferfuse.record.survey import planning_for_a_tpu
 from tests.support import assert_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -160,11 +161,10 @@ def test_equal_points_have_a_finite_gradient(order):
 
 
 @pytest.mark.parametrize("call", [torch.fft.rfft, linalg.inv, linalg.svdvals, linalg.eigvals])
-def test_what_the_tpu_compiler_refuses_falls_back(call, monkeypatch):
+def test_what_the_tpu_compiler_refuses_falls_back(call):
     matrix = torch.randn(11, 11, dtype=torch.float64)
     on_device = matrix.to("tpu")
-    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr("deferfuse.ops.tpu_limits.platform", lambda: "tpu")
+    with planning_for_a_tpu(), warnings.catch_warnings(action="ignore"):
         result = call(on_device)
     torch.testing.assert_close(result.cpu(), call(matrix))
     assert deferfuse.stats().fallbacks
