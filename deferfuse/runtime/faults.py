@@ -2,7 +2,7 @@
 
 import builtins
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ from deferfuse.xla.buffers import Buffer, DeviceError, download, is_out_of_memor
 
 _MOST_UNSETTLED = 256
 
+# Each may know a better reason for a failed launch than PjRt's, such as the death of another rank.
+diagnoses: list[Callable[[], "Fault | None"]] = []
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -30,6 +33,9 @@ class Fault:
             return cls(CompileError, str(error))
         if is_out_of_memory(error):
             return cls(torch.OutOfMemoryError, f"The tpu device ran out of memory. {error}")
+        for diagnose in diagnoses:
+            if (fault := diagnose()) is not None:
+                return fault
         return cls(RuntimeError, f"A launch failed on the tpu device. {error}")
 
     def at_call(self) -> Exception:

@@ -10,9 +10,6 @@ from jax._src.lib import _jax, xla_client
 
 from deferfuse.xla import client
 
-# PjRt answers a missed heartbeat by aborting. The process group finds dead ranks by itself.
-HEARTBEAT_SECONDS = 10**6
-
 _devices: list[Any] = []
 
 
@@ -46,10 +43,10 @@ def polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, policy, priority)
 
 
-def connect(address: str, host: str, rank: int, size: int) -> Connection:
+def connect(address: str, host: str, rank: int, size: int, heartbeat: int) -> Connection:
     """Every process calls this at about the same time. The one in use is not yet replaced."""
     service = _jax.get_distributed_runtime_client(
-        address, rank, heartbeat_timeout=HEARTBEAT_SECONDS, shutdown_on_destruction=False
+        address, rank, heartbeat_timeout=heartbeat, shutdown_on_destruction=False
     )
     service.connect()
     if client.platform() == "tpu":

@@ -1,0 +1,142 @@
+"""A world whose devices are connected: records collectives, and decides where regions end."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.distributed import DistBackendError
+
+from deferfuse.distributed import scopes
+from deferfuse.distributed.flights import Flights
+from deferfuse.distributed.gate import Gate, Policy
+from deferfuse.distributed.link import Link, Ranks
+from deferfuse.distributed.messages import Mail
+from deferfuse.ops.schemas import Op
+from deferfuse.record import modes
+from deferfuse.record.modes import EagerMode
+from deferfuse.record.recorder import unobserved
+from deferfuse.record.transfers import shim
+from deferfuse.runtime import faults
+from deferfuse.runtime.launcher import launcher
+from deferfuse.xla import client, cluster
+
+_DEBUG = EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
+# A rank that records nothing for this long may be waiting for a peer that waits for it.
+_IDLE_SECONDS = 0.5
+
+
+class Session:
+    def __init__(self, link: Link, stage: str, device: Any, device_ids: Sequence[int]) -> None:
+        if device is not client.device():
+            launcher.change_device(device)
+        cluster.assign(device_ids)
+        self.link, self.stage = link, stage
+        self.flights = Flights(link)
+        self.gate = Gate(link, self.flights)
+        self.mail = Mail(self)
+        self._recorder: threading.Thread | None = None  # of the pending collectives
+        self._is_promised = False  # whether they are inside `spmd_safe`, whose end will cut
+        self._closed = threading.Event()
+        self._helper = threading.Thread(target=self._help, name="deferfuse-idle", daemon=True)
+        self._helper.start()
+        faults.diagnoses.append(self._diagnose)
+
+    def _diagnose(self) -> faults.Fault | None:
+        message = self.flights.failure()
+        return None if message is None else faults.Fault(DistBackendError, message)
+
+    def policy(self, ranks: Ranks, seconds: float) -> tuple[Policy, bool]:
+        """For a collective that this thread calls now: its policy, and whether it may fuse."""
+        scope, mode = scopes.this_thread.scope, modes.current_mode()
+        is_debug = scope.is_debug or mode is _DEBUG
+        is_wanted = scope.is_spmd_safe or self.stage != "OFF"
+        # Only a compiled graph has guards, which vouch that it is what it was the last time.
+        remembers = scope.is_compiled and self.stage != "DISPATCH_STAGE" and not is_debug
+        insists = scope.is_spmd_safe and is_debug
+        policy = Policy(ranks, seconds, is_wanted or is_debug, remembers, insists)
+        return policy, is_wanted and mode is EagerMode.DEFER_AND_FUSE
+
+    @contextlib.contextmanager
+    def recording(self, ranks: Ranks, name: str) -> Iterator[None]:
+        """The scope of one call's ops, which are launched as this thread's mode demands."""
+        mode = modes.current_mode()
+        self.flights.check(ranks)
+        if (loss := self.link.loss(ranks)) is not None:
+            raise DistBackendError(f"tpu_dist: {name} cannot run, because {loss}.")
+        with launcher.lock, unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
+            yield
+            if mode is not EagerMode.DEFER_AND_FUSE:
+                self.cut()
+        if mode is _DEBUG:
+            self.wait(ranks)
+            launcher.synchronize()
+
+    def record(self, policy: Policy, fuses: bool, op: Op, *arguments: Any) -> None:
+        """Call this inside `recording`."""
+        if not fuses or (self.gate.is_pending and policy != self.gate.policy):
+            self.cut()
+        op(*arguments, ranks=policy.ranks)
+        self.gate.expect(policy)
+        self._recorder = threading.current_thread()
+        self._is_promised = scopes.this_thread.scope.is_spmd_safe
+        if not fuses:
+            self.cut()
+
+    def cut(self) -> None:
+        launcher.materialize(shim, "collective")
+
+    def flush(self) -> None:
+        """Launch the pending collectives, before waiting for a rank that may wait for them."""
+        if self.gate.is_pending:
+            self.cut()
+
+    def flush_own(self) -> None:
+        if self._recorder is threading.current_thread():
+            self.flush()
+
+    def wait(
+        self, ranks: Ranks, serial: float = float("inf"), seconds: float = float("inf")
+    ) -> None:
+        """Block until the collectives up to `serial` are done."""
+        if serial > self.gate.launched:
+            self.flush()
+        has_landed = self.flights.settle(seconds, serial)
+        self.flights.check(ranks)
+        if not has_landed:
+            raise DistBackendError(
+                self.flights.failure() or f"tpu_dist: waiting timed out after {seconds:g} s."
+            )
+
+    def _help(self) -> None:
+        """Launch what others wait for, while this rank sleeps or is blocked on the host."""
+        seen = None
+        while not self._closed.wait(_IDLE_SECONDS):
+            is_owed = self.gate.is_pending or self.link.matches
+            if not is_owed or not launcher.lock.acquire(blocking=False):
+                seen = None
+                continue
+            try:
+                counts, earlier = shim.counts(), seen
+                seen = counts
+                if counts == earlier and not (self.gate.is_pending and self._is_promised):
+                    self.flush()
+                    self.mail.deliver()
+            except Exception as error:
+                self.flights.unreported = str(error)
+            finally:
+                launcher.lock.release()
+
+    def finish(self) -> None:
+        """Run all that was called, and raise any failure that the program has not yet heard of."""
+        self.flush()
+        self.mail.finish()
+        self.flights.settle(float("inf"))
+        if (message := self.flights.unreported) is not None:
+            raise DistBackendError(message)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._helper.join(4 * _IDLE_SECONDS)
+        self.flights.close()
+        faults.diagnoses.remove(self._diagnose)
