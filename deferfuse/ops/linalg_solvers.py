@@ -9,6 +9,7 @@ import torch
 from jax import Array, lax
 
 from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.selections import Selection
 from deferfuse.ops.tpu_limits import DOUBLES, off_tpu_for
 
 _LU_COMPILES = off_tpu_for(*DOUBLES)
@@ -20,13 +21,19 @@ def adjoint_of(matrix: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    # jnp.diagonal and jnp.eye would count in 64 bits.
+    positions = lax.iota(np.int32, min(matrix.shape[-2:]))
+    if not matrix.size:
+        return jnp.zeros((*matrix.shape[:-2], positions.size), matrix.dtype)
+    indices = dict.fromkeys((matrix.ndim - 2, matrix.ndim - 1), positions)
+    return Selection.of_slices(matrix.shape, indices).read(matrix)
 
 
 def identity_like(matrix: Array) -> Array:
-    return jnp.broadcast_to(
-        jnp.eye(matrix.shape[-2], matrix.shape[-1], dtype=matrix.dtype), matrix.shape
+    rows, columns = (
+        lax.broadcasted_iota(np.int32, matrix.shape, matrix.ndim - back) for back in (2, 1)
     )
+    return (rows == columns).astype(matrix.dtype)
 
 
 def _same_batch(*matrices: Array) -> list[Array]:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
+from deferfuse.ops.linalg_solvers import diagonal_of
 from deferfuse.ops.registry import aten, lowering
 from deferfuse.ops.selections import index_dtype
 from deferfuse.ops.sizes import axis_of, element_count
@@ -51,7 +52,7 @@ def nansum(array: Array, dims: Dims, keepdim: bool, *, result: ArrayType) -> Arr
 
 @lowering(aten.trace)
 def trace(matrix: Array, *, result: ArrayType) -> Array:
-    return total(jnp.diagonal(matrix), result=result)
+    return total(diagonal_of(matrix), result=result)
 
 
 @lowering(aten.prod)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jax.scipy.special import xlog1py, xlogy
 from deferfuse.graph.arrays import Sizes
 from deferfuse.ops import dtypes, random_bits
 from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.searching import insertion_points
 
 # Each attempt succeeds three times in four, so only a parameter that is not finite gets this far.
 _MOST_ATTEMPTS = 64
@@ -224,7 +224,7 @@ def _with_replacement(weights: Array, shape: Sizes, seed: Array) -> Array:
     # A parallel sum rounds each prefix in its own way, which could give a zero weight a share.
     bounds = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights, axis=1), 0), axis=1)
     levels = random_bits.unit(seed, shape, weights.dtype) * bounds[:, -1:]
-    found: Array = jax.vmap(partial(jnp.searchsorted, side="right"))(bounds, levels)
+    found = insertion_points(bounds, levels, right=True)
     return jnp.minimum(found, weights.shape[1] - 1)
 
 
