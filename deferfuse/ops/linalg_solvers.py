@@ -243,7 +243,7 @@ def cholesky_solve(sides: Array, triangle: Array, upper: bool) -> Array:
 
 
 @lowering(aten.cholesky_inverse, accepts=_COMPILES)
-def cholesky_inverse(triangle: Array, upper: bool, *, require: Require, precision: str) -> Array:
+def cholesky_inverse(triangle: Array, upper: bool, *, require: Require) -> Array:
     require(
         diagonal_of(triangle) != 0,
         torch.linalg.LinAlgError,
@@ -251,4 +251,4 @@ def cholesky_inverse(triangle: Array, upper: bool, *, require: Require, precisio
     )
     lower = adjoint_of(triangle) if upper else triangle
     inverted = _substitute(lower, identity_like(lower), lower=True)
-    return jnp.matmul(adjoint_of(inverted), inverted, precision=precision)
+    return jnp.matmul(adjoint_of(inverted), inverted, precision="highest")

@@ -41,13 +41,11 @@ def householder_product(reflectors: Array, scales: Array) -> Array:
 
 @lowering(aten.ormqr, accepts=_COMPILES)
 def apply_reflectors(
-    reflectors: Array, scales: Array, other: Array, left: bool, transpose: bool, *, precision: str
+    reflectors: Array, scales: Array, other: Array, left: bool, transpose: bool
 ) -> Array:
     """Reflect once for each column, since a tall matrix's whole Q would not fit in memory."""
     if not left:
-        flipped = apply_reflectors(
-            reflectors, scales, adjoint_of(other), True, not transpose, precision=precision
-        )
+        flipped = apply_reflectors(reflectors, scales, adjoint_of(other), True, not transpose)
         return adjoint_of(flipped)
     reflectors = reflectors[..., : scales.shape[-1]]
     vectors = jnp.tril(reflectors, -1) + identity_like(reflectors)
@@ -55,7 +53,7 @@ def apply_reflectors(
     def reflect(matrix: Array, reflector: tuple[Array, Array]) -> tuple[Array, None]:
         vector, scale = reflector[0][..., None], reflector[1][..., None, None]
         return matrix - scale * vector * jnp.matmul(
-            adjoint_of(vector), matrix, precision=precision
+            adjoint_of(vector), matrix, precision="highest"
         ), None
 
     columns = (
@@ -127,7 +125,7 @@ def _has_default_driver(arguments: Arguments) -> bool:
 
 @lowering(aten.linalg_lstsq, runtime={"rcond"}, accepts=TpuLimit(otherwise=_has_default_driver))
 def least_squares(
-    matrix: Array, sides: Array, cutoff: Array | None, *, driver: str | None, precision: str
+    matrix: Array, sides: Array, cutoff: Array | None, *, driver: str | None
 ) -> tuple[Array | int, None, Array | int, None]:
     """The solution of least norm, and the rank. `linalg_calls` builds the other drivers on it."""
     if not matrix.size:
@@ -143,6 +141,6 @@ def least_squares(
     )
     kept = values > relative * values[..., :1]
     weights = jnp.where(kept, 1 / values, 0)[..., None]
-    projected = weights * jnp.matmul(adjoint_of(left), columns, precision=precision)
-    solution = jnp.matmul(adjoint_of(_or_nan(right, finite)), projected, precision=precision)
+    projected = weights * jnp.matmul(adjoint_of(left), columns, precision="highest")
+    solution = jnp.matmul(adjoint_of(_or_nan(right, finite)), projected, precision="highest")
     return solution, None, kept.sum(-1, dtype=np.int32), None
