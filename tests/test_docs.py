@@ -34,6 +34,16 @@ TORCH_TPU = {
     "initial_seed": [],
     "set_rng_state": ["new_state", "device"],
     "get_amp_supported_dtype": [],
+    **dict.fromkeys(["Precision", "allow_excess_precision", "compiler", "Stream", "Event"]),
+    "precision": ["level"],
+    **{name: ["stream"] for name in ("stream", "set_stream")},
+    **{name: ["device"] for name in ("current_stream", "default_stream", "mem_get_info")},
+    **{name: ["device"] for name in ("memory_stats", "memory_allocated", "memory_reserved")},
+    **{name: ["device"] for name in ("max_memory_allocated", "max_memory_reserved")},
+    **{name: ["device"] for name in ("reset_peak_memory_stats", "reset_accumulated_memory_stats")},
+    **{name: [] for name in ("init", "empty_cache", "seed", "seed_all", "get_rng_state_all")},
+    "set_rng_state_all": ["new_states"],
+    "is_bf16_supported": ["including_emulation"],
 }
 
 

@@ -5,8 +5,9 @@ from types import ModuleType
 
 from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
+from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
-from deferfuse.tpu import pallas
+from deferfuse.tpu import compiler, pallas
 from deferfuse.tpu.devices import (
     current_device,
     device,
@@ -14,42 +15,87 @@ from deferfuse.tpu.devices import (
     get_amp_supported_dtype,
     get_device_name,
     get_device_properties,
+    init,
     is_available,
+    is_bf16_supported,
     is_initialized,
     set_device,
     synchronize,
 )
+from deferfuse.tpu.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from deferfuse.tpu.products import precision
 from deferfuse.tpu.random import (
     get_rng_state,
+    get_rng_state_all,
     initial_seed,
     manual_seed,
     manual_seed_all,
+    seed,
+    seed_all,
     set_rng_state,
+    set_rng_state_all,
 )
+from deferfuse.tpu.streams import Event, Stream, current_stream, default_stream, set_stream, stream
 
 __all__ = [
     "EagerMode",
+    "Event",
+    "Precision",
+    "Stream",
+    "allow_excess_precision",
+    "compiler",
     "current_device",
+    "current_stream",
     "default_generators",
+    "default_stream",
     "device",
     "device_count",
     "eager_mode",
+    "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
     "get_rng_state",
+    "get_rng_state_all",
+    "init",
     "initial_seed",
     "is_available",
+    "is_bf16_supported",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
     "pallas",
+    "precision",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
     "set_device",
     "set_eager_mode",
     "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
     "synchronize",
 ]
 
+allow_excess_precision: bool
 eager_mode: EagerMode
 default_generators: tuple[object, ...]
 
@@ -67,6 +113,15 @@ class _Module(ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode) -> None:
         _modes.set_global_mode(mode)
+
+    @property
+    def allow_excess_precision(self) -> bool:
+        """Whether XLA may skip rounding to a narrow float between the ops that it fuses."""
+        return compiler._allows_excess_precision()
+
+    @allow_excess_precision.setter
+    def allow_excess_precision(self, allowed: bool) -> None:
+        compiler._allow_excess_precision(allowed)
 
     @property
     def _initialized(self) -> bool:
