@@ -55,12 +55,12 @@ class Launcher:
         self._plain: dict[bytes, tuple[Recipe, Any]] = {}  # recent lone ops, by fingerprint
         self._reported = 0  # the last region whose failure was raised
         self._synchronized = 0
-        self._observer: Callable[[Region], None] | None = None
+        self._observer: Callable[[Region, Recipe], None] | None = None
         # Set while a collective is pending. It launches and dequeues a region that holds one, and
         # says whether it did: only ranks that agree may launch it, and never twice.
         self.gate: Callable[[Region], bool] | None = None
 
-    def observe(self, observer: Callable[[Region], None] | None) -> None:
+    def observe(self, observer: Callable[[Region, Recipe], None] | None) -> None:
         """Show each region, perhaps more than once, when all before it have been launched."""
         with self.lock:
             self._observer = observer
@@ -152,7 +152,8 @@ class Launcher:
     def run(self, region: Region, wait: bool = True) -> bool:
         """Launch one region, unless that means waiting for the compiler."""
         if self._observer is not None:
-            self._observer(region)
+            waiting = self._waiting.get(region.first)
+            self._observer(region, waiting.recipe if waiting else self.book.find(region))
         if not self._waiting:
             recipe = self.book.find(region)
             compiled = self.pool.tier1.get(recipe.key)
@@ -182,7 +183,7 @@ class Launcher:
     def run_as(self, region: Region, recipe: Recipe, before: Callable[[], None]) -> Buffer:
         """For the gate: compile this very recipe, call `before`, launch, and return the flags."""
         if self._observer is not None:
-            self._observer(region)
+            self._observer(region, recipe)
         compiled = self.pool.tier1.get(recipe.key)
         counters.tier1_hits += compiled is not None
         if compiled is None:
