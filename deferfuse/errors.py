@@ -44,7 +44,7 @@ def _belongs_to_runtime(frame: FrameType) -> bool:
     if internal is None:
         module = frame.f_globals.get("__name__") or ""
         internal = _is_internal[path] = (
-            path.startswith((_PACKAGE, "<frozen"))
+            path.startswith((_PACKAGE, "<frozen", "<eval_with_key>"))
             or module.partition(".")[0] == "torch"
             or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
         )

@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType
 
+from deferfuse import compile as _compile
 from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
 from deferfuse.record.context import Precision
@@ -138,3 +139,4 @@ def _register() -> None:
     module.__class__ = _Module
     pallas._register()
     _device.register(module)
+    _compile.stand_in_for_inductor()
