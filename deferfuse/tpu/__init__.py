@@ -4,11 +4,13 @@ import sys
 from types import ModuleType
 
 from deferfuse import compile as _compile
+from deferfuse import distributed as _distributed
 from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
 from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
 from deferfuse.tpu import compiler, pallas
+from deferfuse.tpu import distributed, pallas
 from deferfuse.tpu.devices import (
     current_device,
     device,
@@ -61,6 +63,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "distributed",
     "eager_mode",
     "empty_cache",
     "get_amp_supported_dtype",
@@ -140,3 +143,6 @@ def _register() -> None:
     pallas._register()
     _device.register(module)
     _compile.stand_in_for_inductor()
+    _distributed.register()
+    # Otherwise `import torch.tpu.distributed` would load a second copy.
+    sys.modules.setdefault("torch.tpu.distributed", distributed)
