@@ -1,12 +1,14 @@
 """QR, eigenvalues, singular values, and least squares."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
 from deferfuse.ops.linalg_solvers import adjoint_of, are_vectors, identity_like
-from deferfuse.ops.registry import Arguments, Require, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, aten, lowering, rewrite
 from deferfuse.ops.tpu_limits import TpuLimit, off_tpu, off_tpu_for
 
 _COMPILES = off_tpu_for(torch.complex128)
@@ -103,6 +105,14 @@ def eigenpairs(matrix: Array, *, require: Require) -> list[Array]:
 @lowering(aten._linalg_eigvals, aten.linalg_eigvals.out, accepts=off_tpu)
 def eigenvalues(matrix: Array, *, require: Require) -> Array:
     return _eig(matrix, False, require)[0]
+
+
+@rewrite(aten._linalg_eigvals.default, aten.linalg_eigvals.out)
+def screen_for_the_cpu(matrix: torch.Tensor, **out: torch.Tensor) -> Any:
+    """The CPU's kernel, on which a TPU falls back, crashes on a matrix that is not finite."""
+    if not off_tpu({}) and not matrix.isfinite().all():
+        raise RuntimeError("torch.linalg.eigvals: input tensor should not contain infs or NaNs.")
+    return NotImplemented
 
 
 @lowering(aten._linalg_svd, accepts=off_tpu)

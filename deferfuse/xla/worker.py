@@ -4,6 +4,7 @@ It is run by path and imports only JAX, since importing deferfuse would import t
 """
 
 import os
+import resource
 import sys
 import threading
 import time
@@ -45,7 +46,7 @@ def _answer(
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return {
         "hbm_bytes": held + memory.temp_size_in_bytes,
-        "flops": max(int(costs.get("flops", 0)), 0),
+        "flops": sum(max(int(costs.get(name, 0)), 0) for name in ("flops", "transcendentals")),
         "bytes_moved": max(int(costs.get("bytes accessed", 0)), 0),
         "hlo": executable.hlo_modules()[0].to_string() if "hlo" in wanted else "",
         "executable": bytes(executable.serialize()) if "executable" in wanted else b"",
@@ -61,6 +62,7 @@ def _watch(parent: int) -> None:
 
 def _serve(connection: Connection) -> None:
     global _deadline
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
     while True:
         try:

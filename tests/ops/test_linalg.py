@@ -10,9 +10,12 @@ from torch.nn import functional
 
 import deferfuse
 from deferfuse.record.survey import planning_for_a_tpu
+from deferfuse.xla import client
 from tests.support import assert_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")
+
+FALLS_BACK = pytest.mark.off_tpu("a TPU leaves SVD, and LU and FFT in float64, to the CPU")
 
 SINGULAR = torch.tensor([[1.0, 2, 0], [2, 4, 0], [0, 0, 1]])
 INDEFINITE = torch.diag(torch.tensor([1.0, 1, -1, 1, -1]))
@@ -67,6 +70,7 @@ def test_a_failed_factorization_raises_the_cpus_error_at_the_call(name):
     assert not deferfuse.stats().fallbacks
 
 
+@FALLS_BACK
 def test_checking_passes_a_good_matrix():
     assert_matches_cpu(lambda device: linalg.inv_ex(matrices(device, 3, 3), check_errors=True))
 
@@ -82,7 +86,13 @@ def test_checking_passes_a_good_matrix():
     ],
 )
 def test_bad_values_raise_when_the_result_is_read(call, bad, error):
-    result = call(torch.full((3, 3), bad, dtype=torch.float32).to("tpu"))
+    matrix = torch.full((3, 3), bad, dtype=torch.float32).to("tpu")
+    if call in (linalg.svdvals, linalg.eigvals):
+        with planning_for_a_tpu(), pytest.raises(error):
+            call(matrix)  # it falls back, and so raises at the call
+        if client.planning_platform() == "tpu":
+            return
+    result = call(matrix)
     with pytest.raises(error):
         result.cpu()
 
@@ -101,6 +111,7 @@ def test_the_other_triangle_is_never_read():
     assert_matches_cpu(program)
 
 
+@FALLS_BACK
 def test_the_determinants_gradient_in_every_layout():
     def program(device):
         leaf = matrices(device, 6, 6).requires_grad_()
@@ -111,6 +122,7 @@ def test_the_determinants_gradient_in_every_layout():
     assert_matches_cpu(program)
 
 
+@FALLS_BACK
 def test_large_matrices_have_the_cpus_values_and_strides():
     def program(device):
         square, tall = matrices(device, 2, 70, 70), matrices(device, 90, 70)
@@ -128,6 +140,7 @@ def test_large_matrices_have_the_cpus_values_and_strides():
 
 
 @pytest.mark.parametrize("driver", ["gelsd", "gelss"])
+@FALLS_BACK
 def test_least_squares_of_deficient_rank_has_no_residuals(driver):
     def program(device):
         deficient = torch.cat([SINGULAR, SINGULAR]).double().to(device)
@@ -141,6 +154,7 @@ def test_the_exponential_of_each_matrix_in_a_batch_is_scaled_alone():
     assert_matches_cpu(lambda device: linalg.matrix_exp(matrices(device, 4, 4) * scales.to(device)))
 
 
+@FALLS_BACK
 def test_transforms_over_more_axes_than_xla_takes():
     def program(device):
         spectrum = torch.fft.rfftn(matrices(device, 2, 3, 2, 3, 5), norm="ortho")

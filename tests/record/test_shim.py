@@ -10,7 +10,6 @@ import torch
 
 import deferfuse
 from deferfuse.record import shim
-from deferfuse.xla import client
 from tests.support import finish, run_python, start_python
 
 
@@ -25,7 +24,7 @@ def compiler(tmp_path):
         f"shutil.copy({str(shim.library_path())!r}, sys.argv[-1])\n"
     )
     script.chmod(0o755)
-    yield {"CXX": script, "XDG_CACHE_HOME": tmp_path, "DEFERFUSE_PLATFORM": client.platform()}
+    yield {"CXX": script, "XDG_CACHE_HOME": tmp_path, "DEFERFUSE_PLATFORM": "cpu"}
     (tmp_path / "go").touch()
 
 

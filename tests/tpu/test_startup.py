@@ -26,15 +26,13 @@ def test_import_torch_is_enough_and_imports_no_jax():
         code,
         TORCH_TPU_DEFER_AND_FUSE="Yes",
         TORCH_TPU_LAUNCH_BLOCKING=" on ",
-        DEFERFUSE_PLATFORM=client.platform(),
+        DEFERFUSE_PLATFORM="cpu",
     )
     assert (
         process.output
         == "tensor([3., 3.], device='tpu:0', dtype=torch.float64) DEFER_NEVER_AND_LAUNCH_BLOCKING\n"
     )
-    assert process.errors.count(f"runs on the {client.platform()} platform") == (
-        client.platform() != "tpu"
-    )
+    assert process.errors.count("runs on the cpu platform") == 1
 
 
 def test_autoload_stays_out_beside_another_accelerator_unless_asked():
