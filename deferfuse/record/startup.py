@@ -5,6 +5,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from deferfuse import ops
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import decode_nodes
 from deferfuse.liveness.analysis import analyze
-from deferfuse.record import addresses, modes, optimizer_state
+from deferfuse.record import addresses, context, modes, optimizer_state, profiling
+from deferfuse.runtime import options
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.tape import Tape
@@ -64,6 +66,9 @@ def start() -> None:
     launcher.pool.configure()
     client.device()
     ops.load()
+    if client.platform() == "tpu":
+        context.report_medium_as_default()
+    profiling.follow_the_profiler()
     # JAX warns at every fork, such as a DataLoader's. A child that uses the device gets an error.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
     addresses.stand_in()
@@ -85,4 +90,4 @@ def pending_programs(tensors: Sequence[torch.Tensor]) -> list[Program]:
             words, count, offsets, values = tape.peek(share)
         if share or not tensors:
             programs.append(analyze(decode_nodes(words, count, known_plans), values, (), offsets))
-    return [program for program in programs if program.nodes]
+    return [replace(each, options=options.chosen) for each in programs if each.nodes]
