@@ -15,6 +15,7 @@ from deferfuse.record import device
 # A library's module, and the adapter whose `adapt` takes it.
 _ADAPTERS = {
     "fbgemm_gpu": "fbgemm",
+    "helion.runtime": "helion",
     "lightning.fabric": "lightning",
     "lightning.pytorch": "lightning",
     "lightning_fabric": "lightning",
