@@ -54,7 +54,7 @@ class Selection:
     def of_slices(cls, shape: Sequence[int], indices: Mapping[int, Array]) -> "Selection":
         """As in `array[:, rows, columns]`: indices for some axes, which broadcast together."""
         indexed = tuple(sorted(indices))
-        dtype = index_dtype(max(shape[axis] for axis in indexed))
+        dtype = np.result_type(*(index_dtype(shape[axis]) for axis in indexed))
         parts = jnp.broadcast_arrays(*(dtypes.cast(indices[axis], dtype) for axis in indexed))
         rest = [size for axis, size in enumerate(shape) if axis not in indices]
         # Indexed axes that are not neighbours move to the front.
