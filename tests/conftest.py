@@ -3,6 +3,8 @@ import torch
 
 import deferfuse
 
+pytest_plugins = ["tests.on_tpu"]
+
 MODES = {
     "strict": torch.tpu.EagerMode.DEFER_NEVER,
     "debug": torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING,
