@@ -1,0 +1,84 @@
+"""What a process does on a TPU host, with the host and JAX's client faked."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+import deferfuse
+from deferfuse.xla import chips, client, targets
+
+ONE_CHIP = {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+
+
+@pytest.fixture
+def host(monkeypatch, tmp_path):
+    """Four chips. Opening a backend gives the variables that libtpu would have read."""
+
+    def hold(process, path):
+        (tmp_path / f"{process}/fd").mkdir(parents=True)
+        (tmp_path / f"{process}/fd/7").symlink_to(path)
+
+    def local_devices(backend):
+        return [{name: value for name, value in os.environ.items() if name.startswith("TPU_")}]
+
+    settings = {}
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(chips, "count", lambda: 4)
+    monkeypatch.setattr(chips, "PROCESSES", tmp_path)
+    monkeypatch.setattr(targets, "has_libtpu", lambda: True)
+    monkeypatch.setattr(client.xla_bridge, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(client.jax, "local_devices", local_devices)
+    monkeypatch.setattr(client.jax.config, "update", settings.__setitem__)
+    return SimpleNamespace(hold=hold, settings=settings)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, {"TPU_VISIBLE_CHIPS": "1", **ONE_CHIP}),
+        ({"LOCAL_RANK": "-1"}, {"TPU_VISIBLE_CHIPS": "1", **ONE_CHIP}),
+        ({"LOCAL_RANK": "3"}, {"TPU_VISIBLE_CHIPS": "3", **ONE_CHIP}),
+        ({"LOCAL_RANK": "3", "TPU_VISIBLE_CHIPS": "0,1"}, {"TPU_VISIBLE_CHIPS": "0,1"}),
+        (
+            {"LOCAL_RANK": "2", "TPU_PROCESS_ADDRESSES": "localhost:1"},
+            {"TPU_VISIBLE_CHIPS": "2", "TPU_PROCESS_ADDRESSES": "localhost:1"},
+        ),
+    ],
+)
+def test_a_process_takes_one_chip_and_its_children_may_take_others(host, variables, expected):
+    host.hold(41, "/dev/vfio/0")
+    host.hold(42, "/dev/vfio/vfio")
+    os.environ.update(variables)
+    assert client._discover() == ("tpu", expected)
+    assert {name for name in os.environ if "TPU" in name} <= variables.keys()
+
+
+def test_a_chip_in_use_or_missing_is_named(host):
+    host.hold(41, "/dev/accel2")
+    os.environ["LOCAL_RANK"] = "2"
+    with pytest.raises(deferfuse.DeviceUnavailableError, match="Process 41 holds chip 2"):
+        client._discover()
+    os.environ["LOCAL_RANK"] = "4"
+    with pytest.raises(deferfuse.ConfigurationError, match=r"LOCAL_RANK=4.* has 4 TPU chips"):
+        client._discover()
+    del os.environ["LOCAL_RANK"]
+    for chip in (0, 1, 3):
+        host.hold(50 + chip, f"/dev/accel{chip}")
+    with pytest.raises(deferfuse.DeviceUnavailableError, match="Every TPU chip is in use"):
+        client._discover()
+
+
+def test_libtpus_own_refusal_is_passed_on_and_the_cpu_is_never_used_instead(host, monkeypatch):
+    def busy(backend):
+        raise RuntimeError("open(/dev/vfio/0): Device or resource busy")
+
+    monkeypatch.setattr(client.jax, "local_devices", busy)
+    with pytest.raises(deferfuse.DeviceUnavailableError, match=r"busy\n.*no other process"):
+        client._discover()
+
+
+def test_choosing_the_cpu_leaves_the_chips_alone(host):
+    os.environ["DEFERFUSE_PLATFORM"] = "cpu"
+    assert client._discover() == ("cpu", {})
+    assert host.settings == {"jax_platforms": "cpu"}
