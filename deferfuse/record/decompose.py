@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant
-from deferfuse.ops import registry, schemas
+from deferfuse.ops import registry, schemas, tpu_limits
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.schemas import Op
 from deferfuse.record import host_memory
@@ -62,6 +62,8 @@ def source_of(op: Op) -> tuple[Operator, Callable[..., Any]] | None:
 
 def is_lowered(operator: Operator, values: Values) -> bool:
     lowering = operator.lowering
+    if lowering is not None and tpu_limits.declines(lowering, tensors_in(values)):
+        return False
     if lowering is None or lowering.accepts is None:
         return lowering is not None
     if not operator.foreach:
