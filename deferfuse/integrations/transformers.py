@@ -1,33 +1,36 @@
-"""Makes the checkpoints of Hugging Face's Trainer hold the device's random state.
-
-The Trainer finds the device by itself, but saves the generators of a fixed list of others. Without
-this, dropout would draw other masks after a resume.
-"""
+"""A default callback for Hugging Face's Trainer, which finds the device by itself."""
 
 from types import ModuleType
 from typing import Any
 
 import torch
-from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import TrainerCallback, TrainerState
 
 from deferfuse.record.device import NAME
 
 # Users store this key, in trainer_state.json. A Trainer without the callback ignores it.
-_KEY = "TpuRandomState"
+_KEY = "TpuCallback"
 
 
-class TpuRandomState(TrainerCallback):
+class TpuCallback(TrainerCallback):
+    """Keeps the device's random state in checkpoints, and evaluation's results off the device.
+
+    The Trainer saves the generators of a fixed list of other devices, so dropout would draw other
+    masks after a resume.
+    """
+
     _resumed: dict[str, int] | None = None
 
-    def on_train_begin(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_init_end(self, args: Any, *_: Any, **__: Any) -> None:
+        # Joined on the device, the predictions would give each batch a new shape to compile for.
+        if args.device.type == NAME and args.eval_accumulation_steps is None:
+            args.eval_accumulation_steps = 1
+
+    def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         saved = state.stateful_callbacks.get(_KEY) if state.global_step else None
         self._resumed = saved if args.device.type == NAME else None
 
-    def on_step_begin(
-        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_step_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         """By now the Trainer has skipped the batches that it had seen, and evaluated if asked."""
         saved, self._resumed = self._resumed, None
         if saved is not None:
@@ -37,7 +40,7 @@ class TpuRandomState(TrainerCallback):
                 generator.manual_seed(saved["seed"])
             generator.set_offset(saved["draws"])
 
-    def _note(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def _note(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         """One of these events comes last before each checkpoint."""
         if args.device.type == NAME and self._resumed is None:
             (generator,) = torch.get_device_module(NAME).default_generators
@@ -48,4 +51,4 @@ class TpuRandomState(TrainerCallback):
 
 
 def adapt(trainer: ModuleType) -> None:
-    trainer.DEFAULT_CALLBACKS.append(TpuRandomState)
+    trainer.DEFAULT_CALLBACKS.append(TpuCallback)
