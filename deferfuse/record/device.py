@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from deferfuse import config
 from deferfuse.errors import DeviceUnavailableError
 from deferfuse.record import shim as builder
 from deferfuse.record.untraced import untraced
@@ -70,6 +71,20 @@ def require_shim() -> Any:
     if shim is None:
         raise DeviceUnavailableError(str(_failure))
     return shim
+
+
+def is_own_index(index: int) -> bool:
+    """Whether `tpu:index` is this process's device, which CUDA scripts call by their local rank."""
+    if index <= 0:
+        return True
+    local_rank = config.local_rank()
+    if (
+        local_rank is None
+        and torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+    ):
+        return index == torch.distributed.get_rank()
+    return index == local_rank
 
 
 def is_in_bad_fork() -> bool:

@@ -16,6 +16,7 @@ from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import aten
 from deferfuse.record import fallback, registration, startup, storages, transfers
 from deferfuse.record.arrivals import arrivals
+from deferfuse.record.device import is_own_index
 from deferfuse.record.operators import Operator, Values, operator_of, tensors_in
 from deferfuse.record.planner import CallPlan
 from deferfuse.record.recorder import Recorder, unobserved
@@ -127,7 +128,8 @@ def check_devices(operator: Operator, values: Values) -> None:
                     f"devices, {DEVICE} and {tensor.device}! "
                     f"(when checking argument {operator.names[index]} of {operator.name})"
                 )
-    if (requested := operator.named(values).get("device")) is not None and requested.index:
+    requested = operator.named(values).get("device")
+    if requested is not None and not is_own_index(requested.index or 0):
         raise RuntimeError(f"{requested} does not exist: a process has one device, {DEVICE}.")
 
 
