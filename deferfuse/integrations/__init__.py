@@ -14,6 +14,7 @@ from deferfuse.record import device
 
 # A library's module, and the adapter whose `adapt` takes it.
 _ADAPTERS = {
+    "accelerate.state": "accelerate",
     "fbgemm_gpu": "fbgemm",
     "helion.runtime": "helion",
     "lightning.fabric": "lightning",

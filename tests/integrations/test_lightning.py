@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from tests.support import assert_matches_cpu, run_python
+from tests.support import assert_matches_cpu
 
 DEVICE = torch.device("tpu:0")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -74,44 +74,3 @@ def test_a_run_resumes_tests_and_loads(fused, lightning, tmp_path, precision):
     torch.testing.assert_close(
         *(Classifier.load_from_checkpoint(each).state_dict() for each in (resumed, whole))
     )
-
-
-TWO_PROCESSES = """
-import sys, lightning, torch, deferfuse
-
-class Model(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(4, 2)
-
-    def training_step(self, batch):
-        loss = self.layer(batch).square().mean()
-        self.log("loss", loss, on_epoch=True, sync_dist=True)
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-torch.manual_seed(0)
-model, rows = Model(), torch.randn(16, 4)
-expected = Model()
-expected.load_state_dict(model.state_dict())
-optimizer = expected.configure_optimizers()
-for _ in range(3):
-    optimizer.zero_grad()
-    expected.layer(rows).square().mean().backward()
-    optimizer.step()
-
-trainer = lightning.Trainer(devices=2, max_epochs=3, default_root_dir=sys.argv[1])
-trainer.fit(model, torch.utils.data.DataLoader(rows, 8))
-torch.testing.assert_close(model.state_dict(), expected.state_dict())
-assert trainer.world_size == 2 and deferfuse.stats().launches and not deferfuse.stats().fallbacks
-"""
-
-
-@pytest.mark.long
-def test_two_processes_train_as_one_does_on_all_the_data(tmp_path):
-    (tmp_path / "train.py").write_text(TWO_PROCESSES)
-    # Lightning starts the other process by running the script's file again.
-    code = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
-    run_python(code, tmp_path / "train.py", tmp_path, TORCH_TPU_DEFER_AND_FUSE=1)

@@ -1,0 +1,29 @@
+"""Joins the processes that torchrun starts for Accelerate, and so for Hugging Face's Trainer.
+
+Accelerate has a fixed list of devices that can be distributed. On any other, each process would
+silently train alone. Its kind for CPU clusters is the one that assumes nothing about the device.
+"""
+
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from deferfuse import config
+from deferfuse.record.device import NAME
+
+
+def adapt(module: ModuleType) -> None:
+    kinds, original = module.DistributedType, module.PartialState._prepare_backend
+
+    @wraps(original)
+    def prepare_backend(state: Any, cpu: bool = False, *arguments: Any, **options: Any) -> Any:
+        backend, kind = original(state, cpu, *arguments, **options)
+        is_settled = cpu or kind != kinds.NO or state.device is not None
+        if is_settled or config.local_rank() is None or config.world_size() <= 1:
+            return backend, kind
+        state.device = torch.device(NAME, 0)
+        return backend or "tpu_dist", kinds.MULTI_CPU
+
+    module.PartialState._prepare_backend = prepare_backend
