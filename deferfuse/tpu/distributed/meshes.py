@@ -1,0 +1,55 @@
+"""Lays ranks out so that those who talk most are neighbours on the slice."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deferfuse.xla import slices
+
+
+def _ascending(ranks: torch.Tensor) -> torch.Tensor:
+    """DeviceMesh sorts each group's ranks, and DTensor mixes shards up if that moves any."""
+    for axis in reversed(range(ranks.dim())):
+        lowest = ranks.movedim(axis, 0).reshape(ranks.size(axis), -1).amin(1)
+        ranks = ranks.index_select(axis, lowest.argsort())
+    # Moving whole planes kept every group together. This breaks one up only if that was not enough.
+    for axis in reversed(range(ranks.dim())):
+        ranks = ranks.sort(axis).values
+    return ranks
+
+
+def lay_out(shape: Sequence[int], devices: Sequence[Any]) -> torch.Tensor:
+    """`devices` holds each rank's."""
+    from jax.experimental import mesh_utils
+
+    rank_of = {device.id: rank for rank, device in enumerate(devices)}
+    in_order = sorted(devices, key=operator.attrgetter("id"))
+    mesh = mesh_utils.create_device_mesh(shape, in_order, allow_split_physical_axes=True)
+    ranks = torch.tensor([rank_of[device.id] for device in mesh.flat], device="cpu")
+    return _ascending(ranks.view(*shape))
+
+
+def topology_aware_mesh(mesh_shape: Sequence[int]) -> torch.Tensor:
+    """A CPU tensor of all ranks, for `DeviceMesh("tpu", ranks)`. Put the busiest axis last."""
+    if not dist.is_initialized():
+        raise RuntimeError("The process group must be initialized before topology_aware_mesh.")
+    size = dist.get_world_size()
+    try:
+        shape = [operator.index(length) for length in mesh_shape]
+    except TypeError:
+        raise TypeError(f"mesh_shape must be a sequence of integers, not {mesh_shape!r}.") from None
+    if min(shape, default=0) < 1 or math.prod(shape) != size:
+        raise ValueError(f"mesh_shape {tuple(shape)} must be positive sizes of product {size}.")
+    if size == 1 or not slices.attached_chips()[0]:
+        return torch.arange(size, device="cpu").view(shape)
+    from deferfuse.distributed import group
+    from deferfuse.xla import cluster
+
+    if group._world is None or group._world.names != list(range(size)):
+        raise RuntimeError("topology_aware_mesh needs a tpu_dist group of all ranks, in order.")
+    group._world.open()
+    return lay_out(shape, cluster.devices_of(range(size)))
