@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import DistBackendError, ProcessGroup, ReduceOp, Work
 
+from deferfuse import config
 from deferfuse.distributed import BACKEND, addresses, functional
 from deferfuse.distributed.link import FAILED, LEFT
 from deferfuse.distributed.work import CombinedWork
@@ -271,11 +272,19 @@ def _was_named() -> bool:
     return frame is None or frame.f_locals.get("backend") != dist.Backend.UNDEFINED
 
 
+def _allow_local_rank_in_ddp(rank: int) -> None:
+    """With `device_ids=[local_rank]`, DDP looks in a list of streams made for one device."""
+    functions = torch.nn.parallel._functions
+    streams = functions._streams or []
+    functions._streams = streams + [None] * (max(rank, config.local_rank() or 0) + 1 - len(streams))
+
+
 def create(options: Any) -> Group:
     global _world
     functional.register()
     rank, size = options.group_rank, options.group_size
     members = list(options.global_ranks_in_group or range(size))
+    _allow_local_rank_in_ddp(members[rank])
     # A store may outlive a group, and the next one is given the same name.
     round_number = options.store.add(f"round/{rank}", 1)
     store = dist.PrefixStore(f"{round_number}/", options.store)

@@ -66,6 +66,19 @@ def check_tensors_from_before_the_group():
     same(early, [torch.arange(4.0) * 2, (torch.arange(4.0) * 2 + 1) * dist.get_world_size()])
 
 
+def check_the_local_rank_names_the_device():
+    rank = dist.get_rank()
+    named = torch.device("tpu", rank)
+    torch.tpu.set_device(rank)
+    torch.accelerator.set_device_index(rank)
+    model = torch.nn.Linear(2, 2).to(named)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, device_ids=[rank])
+    result = wrapped(torch.ones(1, 2, device=named).to(rank))
+    same(result, model.cpu()(torch.ones(1, 2)))
+    with pytest.raises(ValueError, match="does not exist"):
+        torch.tpu.set_device(rank + 1)
+
+
 def check_every_reduce_op():
     size = dist.get_world_size()
     floats, integers = [torch.float32, torch.bfloat16], [torch.int32, torch.int64]
