@@ -101,6 +101,7 @@ class Traced:
             specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
             traced = jax.jit(kernel, keep_unused=True).trace(*specifications)
             lowered: Any = traced.lower(_private_parameters=parameters)
+        self.jaxpr = traced.jaxpr
         self.function = core.jaxpr_as_fun(traced.jaxpr)
         self.results = [ArrayType(each.shape, each.dtype) for each in traced.jaxpr.out_avals]
         # A callback is an address in this process, which only JAX's own dispatch binds.
@@ -120,8 +121,12 @@ def trace(function: Function, operands: Sequence[ArrayType], wide: bool) -> Trac
             raise
         from jax.experimental.pallas.tpu import InterpretParams
 
-        # This interpreter knows more of the TPU, such as its random bits, but it is Python.
+        # This interpreter is Python, but it can also copy part of a block.
         try:
-            return Traced(function, operands, Scope(wide, interpret=InterpretParams()))
+            traced = Traced(function, operands, Scope(wide, interpret=InterpretParams()))
         except Exception:
             raise error from None
+    # It would give zeros for them.
+    if "prng_random_bits" in str(traced.jaxpr):
+        raise NotImplementedError("A TPU's own random bits cannot be interpreted. Use jax.random.")
+    return traced

@@ -1,11 +1,18 @@
+import base64
+import re
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from jax._src.lib import tpu
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 from torch.nn.functional import scaled_dot_product_attention
 
 import deferfuse
 from deferfuse.ops import attention
+from deferfuse.xla import client
 from tests.ops.layers import assert_layer_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -111,7 +118,9 @@ def test_both_directions_compile_to_mosaic():
 def test_the_kernel_compiles_for_each_chip(target, rows, columns, features, dtype, mask_shape):
     mask = None if mask_shape is None else torch.randn(mask_shape, dtype=dtype)
     inputs = operands(rows, columns, dtype, features)
-    assert kernel_count(compiled(target, inputs, mask, is_causal=mask is None)) == 3
+    # Six passes need the most VMEM, of which a v5e lets a kernel have the least.
+    with torch.tpu.precision(torch.tpu.Precision.HIGHEST):
+        assert kernel_count(compiled(target, inputs, mask, is_causal=mask is None)) == 3
 
 
 @pytest.mark.parametrize(
@@ -119,10 +128,28 @@ def test_the_kernel_compiles_for_each_chip(target, rows, columns, features, dtyp
     [(1, torch.bfloat16, 8), (128, torch.float16, 8), (128, torch.bfloat16, 512)],
 )
 def test_other_calls_keep_the_plain_lowering_on_a_tpu(rows, dtype, features):
-    from deferfuse.xla import client
-
     inputs = [each.to("tpu") for each in operands(rows, 128, dtype, features)]
     output = scaled_dot_product_attention(*inputs, enable_gqa=True)
     with client.aiming_at("v6e"):
         text = deferfuse.stablehlo(output)
     assert "dot_general" in text and "tpu_custom_call" not in text
+
+
+@pytest.mark.parametrize(
+    ("precision", "products", "exact"), [(None, 2, 0), ("HIGH", 6, 0), ("HIGHEST", 2, 2)]
+)
+def test_the_kernel_carries_the_precision_that_was_asked_for(precision, products, exact):
+    inputs = [each.to("tpu") for each in operands(128, 128)]
+    with torch.tpu.precision(torch.tpu.Precision[precision]) if precision else nullcontext():
+        output = scaled_dot_product_attention(*inputs, enable_gqa=True)
+    with client.aiming_at("v6e"):
+        text = deferfuse.stablehlo(output)
+    body = base64.b64decode(re.search(r"body\\22: *\\22([^\\]+)", text)[1])
+    with mlir.make_ir_context() as context:
+        tpu.register_dialect(context)
+        context.allow_unregistered_dialects = True
+        mosaic = str(ir.Module.parse(body))
+    assert (mosaic.count("tpu.matmul"), mosaic.count("contract_precision<fp32>")) == (
+        products,
+        exact,
+    )

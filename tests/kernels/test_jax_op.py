@@ -188,19 +188,32 @@ def test_cpu_tensors_in_a_block_and_outside():
     assert_close(add(x.bfloat16(), x.bfloat16()), x.bfloat16() * 2)
 
 
-def test_pytorch_can_trace_the_op(fused):
-    x = on_device(16, 128).requires_grad_()
+def test_the_op_passes_pytorch_s_checks(fused):
     checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(wave, (x,), {"kind": "cos"}, test_utils=checks)
+    torch.library.opcheck(wave, (on_device(16, 128),), {"kind": "cos"}, test_utils=checks)
 
-    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_torch_compile(fused, dynamic):
+    @torch.compile(backend="tpu", fullgraph=True, dynamic=dynamic)
     def step(x, state):
         state.copy_(add_donating(state, state))
         return (wave(x, scale=3.0)[0] * state).sum()
 
-    state = torch.ones(16, 128).to("tpu")
-    step(x, state).backward()
-    assert_close(x.grad.cpu(), 6 * (3 * x.cpu()).cos())
+    x, state = on_device(16, 128).requires_grad_(), torch.ones(16, 128).to("tpu")
+    for factor in (2, 4):
+        (gradient,) = torch.autograd.grad(step(x, state), x)
+        assert_close(gradient.cpu(), 3 * factor * (3 * x.cpu()).cos())
+
+
+def test_sizes_that_vary_are_not_padded(fused):
+    @jax_op("tests::centred")
+    def centred(x: jax.Array) -> jax.Array:
+        return x - x.mean()
+
+    for length in range(17, 24):
+        x = torch.randn(length)
+        assert_close((centred(x.to("tpu") * 2) + 1).cpu(), 2 * (x - x.mean()) + 1)
 
 
 def test_a_pipeline_with_copies_and_semaphores_is_interpreted(fused):
@@ -219,6 +232,28 @@ def test_a_pipeline_with_copies_and_semaphores_is_interpreted(fused):
 
     x = torch.randn(16, 128)
     assert_close(pipelined(x.to("tpu")).cpu(), x * 2)
+
+
+def test_a_tpu_s_own_random_bits_are_not_made_up():
+    @jax_op("tests::bits")
+    def bits() -> jax.Array:
+        def kernel(target):
+            pltpu.prng_seed(1)
+            target[...] = pltpu.prng_random_bits(target.shape)
+
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct((8, 128), jnp.int32))()
+
+    with pytest.raises(NotImplementedError, match="random bits"):
+        bits()
+
+
+def test_a_kernel_compiles_to_mosaic_or_is_refused_by_name(fused):
+    x = on_device(16, 128)
+    result = add(x, x * 2)
+    assert 'custom_call_target="tpu_custom_call"' in deferfuse.compile_for("v6e", result).hlo
+    assert_close(result.cpu(), x.cpu() * 3)
+    with pytest.raises(deferfuse.CompileError, match=r"tests__add at test_jax_op\.py"):
+        deferfuse.compile_for("v6e", add(x.double(), x.double()))
 
 
 def test_a_function_that_calls_python_falls_back(fused):

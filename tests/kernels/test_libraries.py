@@ -43,8 +43,9 @@ def test_tokamax_compiles_to_mosaic(tokamax_example):
 
 
 def test_helion_kernels_are_called_directly(helion_example):
-    helion_example["main"]()
-    assert deferfuse.stats().launches == 1 and not deferfuse.stats().fallbacks
+    with deferfuse.defer_and_fuse():
+        helion_example["main"]()
+    assert not deferfuse.stats().fallbacks
 
 
 def test_a_helion_kernel_updates_a_view_with_a_number_that_changes(helion_example, mode):
@@ -53,6 +54,7 @@ def test_a_helion_kernel_updates_a_view_with_a_number_that_changes(helion_exampl
     for scale in (0.25, 1.5):
         helion_example["add_scaled_"](on_tpu[10:140].t(), other.to("tpu"), scale)
         whole[10:140].t().add_(other, alpha=scale)
+    assert deferfuse.stats().pending_ops == 4 * (mode is torch.tpu.EagerMode.DEFER_AND_FUSE)
     assert_close(on_tpu.cpu(), whole)
 
 
@@ -64,9 +66,7 @@ def test_a_helion_kernel_as_a_jax_op_compiles_with_pytorch(helion_example):
         return kernel.jax_fn(left, right)
 
     left, right = torch.randint(-3, 4, (2, 128, 128)).float()
-    compiled = torch.compile(
-        lambda a, b: matmul_relu(a, b) + 1, backend="aot_eager", fullgraph=True
-    )
+    compiled = torch.compile(lambda a, b: matmul_relu(a, b) + 1, backend="tpu", fullgraph=True)
     assert_close(compiled(left.to("tpu"), right.to("tpu")).cpu(), (left @ right).relu() + 1)
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from deferfuse.tpu.pallas import helion_hook
-
 __all__ = ["jax_op"]
 
 
@@ -32,4 +30,3 @@ def jax_op(
 
 def _register() -> None:
     sys.modules["torch.tpu.pallas"] = sys.modules[__name__]
-    helion_hook.install()
