@@ -14,6 +14,7 @@ from pathlib import Path
 from deferfuse.errors import ConfigurationError
 
 PLATFORMS = ("tpu", "cuda", "cpu")
+CHOSEN_CHIPS = ("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -89,6 +90,31 @@ def local_rank() -> int | None:
     if not text.isdecimal():
         raise _refuse("LOCAL_RANK", "this process's number on its machine")
     return int(text)
+
+
+def launch_variables() -> dict[str, str]:
+    """Those that are set of the variables that describe a job. Whoever uses one checks it."""
+    names = (
+        *("TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "WORLD_SIZE", "RANK"),
+        *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "JOB_COMPLETION_INDEX"),
+        *("TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID", "TPU_TOPOLOGY", *CHOSEN_CHIPS),
+    )
+    return {name: _text(name) for name in names if _text(name)}
+
+
+def export(variables: Mapping[str, str]) -> None:
+    os.environ.update(variables)
+
+
+@contextlib.contextmanager
+def overriding(variables: Mapping[str, str]) -> Iterator[None]:
+    """Like `defaults`, but these also replace what is set."""
+    hidden = {name: os.environ.pop(name) for name in variables if name in os.environ}
+    try:
+        with defaults(variables):
+            yield
+    finally:
+        os.environ.update(hidden)
 
 
 def handshake_stage() -> str:
