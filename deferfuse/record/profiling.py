@@ -169,6 +169,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _start() -> None:
     _stop()
+    launcher.catch_up()  # or earlier compiles would launch their regions from unseen threads
     for owner, name, span in _SPANS:
         _wrap(owner, name, partial(_within, span))
     _wrap(HostDoor, "_append", _record_in_block)

@@ -12,10 +12,8 @@ from deferfuse.runtime import options as store
 __all__ = ["custom_compiler_options"]
 
 # TorchTPU's names for two options that are not XLA flags.
-_ALIASES = {
-    "xla_optimization_level": "optimization_level",
-    "xla_memory_fitting_level": "memory_fitting_level",
-}
+_LEVELS = ("xla_optimization_level", "xla_memory_fitting_level")
+_EFFORTS = {"O0": 9, "O1": 19, "O2": 29, "O3": 39}  # as XLA numbers them
 
 _lock = threading.RLock()
 _global: dict[str, Any] = {}
@@ -49,31 +47,33 @@ def _allow_excess_precision(allowed: bool) -> None:
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _check(name: str, value: Any) -> None:
-    """Try the option now: at a later read, an op would take the blame."""
+def _tried(name: str, value: Any) -> tuple[str, Any]:
+    """The option as XLA takes it. It is tried now: at a later read, an op would take the blame."""
     device.start_runtime()
     from deferfuse.runtime import building
 
+    option = name, value
+    if name in _LEVELS:
+        if value not in _EFFORTS:
+            raise ValueError(f"{name} must be one of {', '.join(_EFFORTS)}, not {value!r}.")
+        option = name.removeprefix("xla_"), _EFFORTS[value]
     try:
-        building.compile_smallest(((name, value),))
+        building.compile_smallest((option,))
     except Exception as error:
         raise ValueError(f"The compiler refuses the option {name}={value!r}: {error}") from None
+    return option
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise TypeError(f"Compiler options are a dict of names and values, not {options!r}.")
-    checked = {}
     for name, value in options.items():
         if not isinstance(name, str) or not isinstance(value, bool | int | float | str):
             raise TypeError(
                 "A compiler option is a name with a bool, a number or a string, "
                 f"not {name!r}: {value!r}."
             )
-        known_as = _ALIASES.get(name, name)
-        _check(known_as, value)
-        checked[known_as] = value
-    return checked
+    return dict(_tried(name, value) for name, value in options.items())
 
 
 @contextmanager
