@@ -25,7 +25,7 @@ def check_device(device: Device) -> None:
         if device.type != registration.NAME:
             raise ValueError(f"Expected a tpu device, but got: {device}")
         device = device.index
-    if device is not None and device > 0:
+    if device is not None and not registration.is_own_index(device):
         raise ValueError(f"tpu:{device} does not exist: a process has one device, tpu:0.")
 
 

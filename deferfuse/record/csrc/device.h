@@ -37,7 +37,8 @@ inline void ensure_active() {
 }
 
 inline void check_index(c10::DeviceIndex index) {
-  TORCH_CHECK(index <= 0, "tpu:", int(index), " does not exist: a process has one device, tpu:0.");
+  TORCH_CHECK(index <= 0 || call_python<bool>("device.is_own_index", int(index)), "tpu:", int(index),
+              " does not exist: a process has one device, tpu:0.");
 }
 
 struct Allocator final : c10::DeviceAllocator {
