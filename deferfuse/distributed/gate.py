@@ -13,13 +13,13 @@ from torch.distributed import DistBackendError
 
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.distributed import splitting
+from deferfuse.distributed import scopes, splitting
 from deferfuse.distributed.flights import Flight, Flights
 from deferfuse.distributed.link import Link, Ranks
 from deferfuse.distributed.splitting import is_collective
 from deferfuse.errors import CompileError
 from deferfuse.graph.fingerprint import fingerprint
-from deferfuse.graph.region import FIRST_INPUT, Graph, Region, decode, program_length, unpack
+from deferfuse.graph.region import FIRST_INPUT, Graph, Region, decode, unpack
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.runtime import options
@@ -141,7 +141,8 @@ class Gate:
         known = self._known.get(region.fingerprint)
         if known is None:
             graph = decode(region.fingerprint, known_plans)
-            sequence = fingerprint(region.fingerprint[: program_length(graph.nodes)])
+            # By the nodes, since a compiled graph's number on the tape is this process's own.
+            sequence = fingerprint([(node.plan.id, node.operands) for node in graph.nodes])
             known = _Known(graph, sequence, sum(map(is_collective, graph.nodes)))
             self._known.put(region.fingerprint, known, len(graph.nodes) + 16)
         return known
@@ -167,10 +168,7 @@ class Gate:
             self._is_busy, self.launched = False, last
             launcher.gate = self if self.is_pending else None
         if complaint is not None and self.policy.insists:
-            raise DistBackendError(
-                f"tpu_dist: this function is not spmd_safe. Up to its next cut, {complaint}. "
-                "Move what depends on the rank out of it, printing and uneven shards included."
-            )
+            scopes.differences.append(complaint)
         return True
 
     def _abandon(self, region: Region, known: _Known, error: BaseException) -> Fault:

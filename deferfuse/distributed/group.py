@@ -18,6 +18,7 @@ from deferfuse.distributed.link import FAILED, LEFT
 from deferfuse.distributed.work import CombinedWork
 from deferfuse.distributed.world import World
 from deferfuse.record import device
+from deferfuse.record.untraced import untrace_members, untraced
 
 if TYPE_CHECKING:
     from deferfuse.distributed.calls import Calls
@@ -56,7 +57,7 @@ def _routed(*older_names: str) -> Callable[[Callable[..., Work]], Any]:
                 group._coalesced.append(work)
             return work
 
-        return route
+        return untraced(route)
 
     return decorate
 
@@ -262,6 +263,9 @@ class Group(ProcessGroup):
             if not world.group_count:
                 _world = None
                 world.close(how)
+
+
+untrace_members(Group)
 
 
 def _was_named() -> bool:

@@ -11,6 +11,7 @@ import torch
 from deferfuse import config
 from deferfuse.record import device, modes
 from deferfuse.record.modes import EagerMode
+from deferfuse.record.untraced import untraced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +29,7 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+differences: list[str] = []  # between the ranks' regions, in a scope that Debug mode checks
 
 
 def _cut(mode: EagerMode) -> None:
@@ -44,22 +46,32 @@ def _cut(mode: EagerMode) -> None:
                 raise launcher.ledger.latest.at_call()
 
 
-@contextlib.contextmanager
-def _apart(is_spmd_safe: bool, is_compiled: bool) -> Iterator[None]:
-    """What comes before and after may differ between ranks, so it gets regions of its own."""
+@untraced
+def _enter(is_spmd_safe: bool, is_compiled: bool) -> Callable[[], None]:
+    """Open a scope, and return what closes it."""
     outer, mode = this_thread.scope, modes.current_mode()
     if outer.is_spmd_safe:
-        yield
-        return
+        return untraced(lambda: None)
     is_debug = outer.is_debug or mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
+    # What comes before and after may differ between ranks, so it gets regions of its own.
     _cut(EagerMode.DEFER_AND_FUSE)
     this_thread.scope = Scope(is_spmd_safe, is_compiled, is_debug)
-    try:
-        with modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
-            yield
-    finally:
+    deferring = modes.set_eager_mode(EagerMode.DEFER_AND_FUSE)
+
+    @untraced
+    def leave() -> None:
+        deferring.__exit__()
         this_thread.scope = outer
         _cut(mode)
+        # Raised any sooner, it would come at another place on each rank.
+        if differences:
+            first, differences[:] = differences[0], []
+            raise torch.distributed.DistBackendError(
+                f"tpu_dist: this function is not spmd_safe. In one region, {first}. "
+                "Move what depends on the rank out of it, printing and uneven shards included."
+            )
+
+    return leave
 
 
 def spmd_safe(function: Function) -> Function:
@@ -77,28 +89,33 @@ def spmd_safe(function: Function) -> Function:
         if torch.compiler.is_compiling():
             with torch.fx.traceback.annotate({_MARK: True}):
                 return function(*arguments, **keywords)
-        with _apart(is_spmd_safe=True, is_compiled=False):
+        leave = _enter(is_spmd_safe=True, is_compiled=False)
+        try:
             return function(*arguments, **keywords)
+        finally:
+            leave()
 
+    # Dynamo keeps only a few graphs for each code object.
+    fused.__code__ = fused.__code__.replace(co_name=getattr(function, "__name__", "fused"))
     return cast(Function, fused)
 
 
-def _collectives(graph: "torch.fx.GraphModule") -> list[Any]:
+def is_spmd_safe(module: "torch.fx.GraphModule") -> bool:
+    """Whether all the graph's collectives were traced inside `spmd_safe`."""
+
     def is_collective(target: Any) -> bool:
         name = str(target)
         return name.startswith(("_c10d_functional", "c10d", "_dtensor")) and "wait_" not in name
 
-    return [node for node in graph.graph.nodes if is_collective(node.target)]
-
-
-def is_spmd_safe(graph: "torch.fx.GraphModule") -> bool:
-    """Whether all the graph's collectives were traced inside `spmd_safe`."""
-    marks = [node.meta.get("custom", {}).get(_MARK) for node in _collectives(graph)]
+    collectives = [node for node in module.graph.nodes if is_collective(node.target)]
+    marks = [node.meta.get("custom", {}).get(_MARK) for node in collectives]
     return bool(marks) and all(marks)
 
 
-def compiled_graph(is_spmd_safe: bool) -> contextlib.AbstractContextManager[None]:
-    """The scope in which to replay a graph that holds collectives."""
-    if is_spmd_safe or config.handshake_stage() != "OFF":
-        return _apart(is_spmd_safe, is_compiled=True)
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def compiled_graph(is_spmd_safe: bool) -> Iterator[None]:
+    """The scope in which to run a graph that holds collectives."""
+    with contextlib.ExitStack() as scope:
+        if is_spmd_safe or config.handshake_stage() != "OFF":
+            scope.callback(_enter(is_spmd_safe, is_compiled=True))
+        yield

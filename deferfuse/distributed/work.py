@@ -8,6 +8,7 @@ import torch
 from torch.distributed import DistBackendError, Work
 
 from deferfuse.distributed.link import Ranks
+from deferfuse.record.untraced import untrace_members
 
 if TYPE_CHECKING:
     from deferfuse.distributed.messages import Message
@@ -114,3 +115,6 @@ class CombinedWork(FinishedWork):
 
     def get_future(self) -> Any:
         return torch.futures.collect_all([work.get_future() for work in self._works])
+
+
+untrace_members(FinishedWork, CollectiveWork, MessageWork, CombinedWork)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import deferfuse
 from deferfuse.record import transfers
 from tests.distributed import ranks
+from tests.distributed.modules import compile_for_a_slice, identical_modules, watch
 
 Mode = torch.tpu.EagerMode
 early = []
@@ -49,6 +50,7 @@ def start():
     early[0].cpu()
     early.append(early[0] + 1)
     ranks.init()
+    watch()
 
 
 def check_the_sum_of_ones_in_each_mode():
@@ -122,6 +124,7 @@ def check_broadcast_keeps_every_bit():
         assert torch.equal(tensor.cpu().view(torch.uint8), expected.view(torch.uint8))
 
 
+@identical_modules()
 def check_rooted_collectives():
     rank, size = dist.get_rank(), dist.get_world_size()
     tensor = own(2, 3)
@@ -134,6 +137,7 @@ def check_rooted_collectives():
     same(tensor, data(rank, 2, 3))
 
 
+@identical_modules()
 def check_gathering_and_scattering():
     rank, size = dist.get_rank(), dist.get_world_size()
     whole = empty(size * 2, 3)
@@ -150,6 +154,7 @@ def check_gathering_and_scattering():
     same(part, data(rank, rank, 2) * size)
 
 
+@identical_modules()
 def check_all_to_all():
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.all_to_all_single(even := empty(size, 3), own(size, 3))
@@ -322,6 +327,10 @@ def check_bad_calls_are_refused():
         with pytest.raises(dist.DistBackendError, match=r"max.*rank 1 had .*sum"):
             dist.all_reduce(own(4, 4), ReduceOp.SUM if rank == 1 else ReduceOp.MAX)
     check_a_result_that_nobody_reads()
+
+
+def check_the_modules_compile_for_a_slice():
+    compile_for_a_slice()
 
 
 def check_a_second_group_after_the_first():

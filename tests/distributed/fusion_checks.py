@@ -1,12 +1,13 @@
 """DDP, ranks that differ, `spmd_safe` and the handshake. For any world size."""
 
-import contextlib
 import copy
 import gc
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.tpu.distributed import spmd_safe
@@ -14,43 +15,8 @@ from torch.tpu.distributed import spmd_safe
 import deferfuse
 from deferfuse.distributed import group
 from tests.distributed import ranks
-from tests.distributed.collective_checks import Mode, data, everyones, own, same
-
-launched = []  # the text of each module with a collective, as it is launched
-
-
-def start():
-    from deferfuse.runtime import building
-    from deferfuse.runtime.launcher import launcher
-
-    torch.tpu.eager_mode = Mode.DEFER_AND_FUSE
-    ranks.init()
-    launch, texts = launcher._launch, {}
-
-    def watched(region, recipe, compiled):
-        if recipe.program.ranks:
-            if recipe.key not in texts:
-                texts[recipe.key] = str(building.lower(recipe.program)[0])
-            launched.append(texts[recipe.key])
-        return launch(region, recipe, compiled)
-
-    launcher._launch = watched
-
-
-@contextlib.contextmanager
-def identical_modules(stage="OFF"):
-    """Yields a list that is filled, at the end, with the modules that held a collective."""
-    torch.tpu.synchronize()
-    launched.clear()
-    modules = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_TPU_SPMD_HANDSHAKE_STAGE", stage)
-        patch.setattr(group._world.session, "stage", stage)
-        yield modules
-        torch.tpu.synchronize()
-    modules += launched
-    dist.all_gather_object(gathered := [None] * dist.get_world_size(), modules)
-    assert modules and all(each == modules for each in gathered)
+from tests.distributed.collective_checks import Mode, data, everyones, own, same, start
+from tests.distributed.modules import compile_for_a_slice, identical_modules
 
 
 def collectives_in(modules):
@@ -168,6 +134,8 @@ def check_a_false_spmd_safe():
         dist.all_reduce(tensor.sin() if is_first else tensor.cos())
 
     with torch.tpu.set_eager_mode(Mode.DEFER_NEVER_AND_LAUNCH_BLOCKING):
+        with pytest.raises(dist.DistBackendError, match=r"not spmd_safe.*rank 0 had"):
+            spmd_safe(chatty)(tensor, is_first)
         with pytest.raises(dist.DistBackendError, match=r"not spmd_safe.*other ops"):
             lopsided(tensor)
         same(spmd_safe(layer)(tensor), layer_on_the_cpu())
@@ -225,7 +193,7 @@ def train(model, device, batches, wrap=lambda step: step, logs=False):
     return torch.tensor(losses)
 
 
-def ddp_follows_the_cpu(**options):
+def ddp_follows_the_cpu(compiles=False, **options):
     """Returns the launches of a step in the steady state."""
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
@@ -236,7 +204,8 @@ def ddp_follows_the_cpu(**options):
     model[0].weight.data += rank
     expected = train(reference, "cpu", batches)
     shards = [[each.chunk(size)[rank] for each in batch] for batch in batches]
-    losses = train(DistributedDataParallel(model.to("tpu")), "tpu", shards, **options)
+    model = DistributedDataParallel(model.to("tpu"))
+    losses = train(torch.compile(model) if compiles else model, "tpu", shards, **options)
     steady = deferfuse.stats()
     assert steady.compiles + steady.tier2_hits == 0 and not steady.fallbacks
     dist.all_reduce(losses)
@@ -259,6 +228,61 @@ def check_ddp_with_the_handshake():
 def check_ddp_in_strict_mode():
     with identical_modules(), torch.tpu.set_eager_mode(Mode.DEFER_NEVER):
         ddp_follows_the_cpu()
+
+
+def check_compiled_graphs():
+    tensor = own(4, 4)
+    for function, counts in ((layer, [1, 1]), (spmd_safe(layer), [2])):
+        compiled = torch.compile(function, backend="tpu", fullgraph=True)
+        for mode in Mode:
+            with identical_modules() as modules, torch.tpu.set_eager_mode(mode):
+                same(compiled(tensor), layer_on_the_cpu())
+            assert collectives_in(modules) == counts
+
+
+def check_compiled_graphs_shake_hands():
+    rank, tensor, gate = dist.get_rank(), own(4, 4), group._world.session.gate
+    compiled = torch.compile(layer, backend="tpu")
+    for stage, handshakes in (("DISPATCH_STAGE", 3), ("COMPILE_STAGE", 1)):
+        gate._agreed.clear()
+        with (
+            identical_modules(stage) as modules,
+            mock.patch.object(gate, "exchange", wraps=gate.exchange) as exchange,
+        ):
+            for _ in range(3):
+                same(compiled(tensor), layer_on_the_cpu())
+        assert collectives_in(modules) == [2] * 3 and exchange.call_count == handshakes
+
+    @torch.compile(backend="tpu")
+    def diverging(tensor, detour):
+        return layer(tensor.neg().neg() if detour else tensor)
+
+    with identical_modules("DISPATCH_STAGE") as modules:
+        for detour in (False, rank == 1, False):
+            same(diverging(tensor, detour), layer_on_the_cpu())
+    assert collectives_in(modules) == [2, 1, 1, 2]
+
+
+def check_compiled_training():
+    def loss_of(weight, inputs):
+        gathered = functional.all_gather_tensor_autograd(weight, 0, dist.group.WORLD)
+        return (inputs @ gathered).square().sum()
+
+    size, weight = dist.get_world_size(), own(2, 3).requires_grad_()
+    with identical_modules() as modules:
+        torch.compile(spmd_safe(loss_of), backend="tpu")(weight, own(4, 2 * size)).backward()
+    assert all("dot_general" in module for module in modules) and len(modules) == 2
+    whole = torch.cat(everyones(2, 3)).requires_grad_()
+    (torch.cat(everyones(4, 2 * size)) @ whole).square().sum().backward()
+    same(weight.grad, whole.grad.chunk(size)[dist.get_rank()])
+    with identical_modules():
+        ddp_follows_the_cpu(wrap=lambda step: torch.compile(spmd_safe(step), backend="tpu"))
+    with identical_modules():
+        ddp_follows_the_cpu(compiles=True)
+
+
+def check_the_modules_compile_for_a_slice():
+    compile_for_a_slice()
 
 
 if __name__ == "__main__":

@@ -170,8 +170,8 @@ class Outcome:
         assert "FAILED" in output or not any(each.code for each in self.ended), report
 
 
-def run_program(program, size, launcher=spawn, **variables):
-    ended = launcher(size, "-m", program.__name__, **variables)
+def run_program(program, size, launcher=spawn, only=(), **variables):
+    ended = launcher(size, "-m", program.__name__, **{"TEST_ONLY": " ".join(only), **variables})
     return Outcome(size, ended if isinstance(ended, list) else [ended])
 
 
