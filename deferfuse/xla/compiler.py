@@ -11,7 +11,7 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import buffers, client, cluster, cpu_backend, tpu_backend
+from deferfuse.xla import buffers, client, cluster, cpu_backend, sparse_cores, tpu_backend
 
 Module = Any
 Options = Mapping[str, bool | int | str]
@@ -43,6 +43,8 @@ def lower(
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
         parameters = _LOWERING_PARAMETERS.get(client.platform())
         module: Module = traced.lower(_private_parameters=parameters).compiler_ir()
+    if client.platform() == "tpu":
+        sparse_cores.unmark_refused(module)
     if donations:
         _mark_donations(module, donations)
     return module
