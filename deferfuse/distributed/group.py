@@ -19,6 +19,7 @@ from deferfuse.distributed.work import CombinedWork
 from deferfuse.distributed.world import World
 from deferfuse.record import device
 from deferfuse.record.untraced import untrace_members, untraced
+from deferfuse.xla import slices
 
 if TYPE_CHECKING:
     from deferfuse.distributed.calls import Calls
@@ -289,6 +290,8 @@ def create(options: Any) -> Group:
     rank, size = options.group_rank, options.group_size
     members = list(options.global_ranks_in_group or range(size))
     _allow_local_rank_in_ddp(members[rank])
+    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (rank, size)
+    slices.take_place(*place)
     # A store may outlive a group, and the next one is given the same name.
     round_number = options.store.add(f"round/{rank}", 1)
     store = dist.PrefixStore(f"{round_number}/", options.store)

@@ -1,5 +1,7 @@
 """The `torch.tpu.distributed` module."""
 
 from deferfuse.distributed.scopes import spmd_safe
+from deferfuse.tpu.distributed.launch import set_tpu_launch_env
+from deferfuse.tpu.distributed.meshes import topology_aware_mesh
 
-__all__ = ["spmd_safe"]
+__all__ = ["set_tpu_launch_env", "spmd_safe", "topology_aware_mesh"]
