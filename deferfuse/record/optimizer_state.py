@@ -41,9 +41,11 @@ class _UploadFills(TorchDispatchMode):
     """Makes constant tensors on the host and uploads them, which records nothing."""
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch._guards.active_fake_mode() is not None:
+            return func(*args, **kwargs)  # DTensor is working out a result's shape
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
-        kwargs = kwargs or {}
         if func.overloadpacket in _FILLS:
             place = kwargs.get("device") or getattr(args[0], "device", None)
             if place is not None and place.type == device.NAME:
