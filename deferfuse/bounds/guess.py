@@ -31,6 +31,7 @@ class _Mark(NamedTuple):
 
 
 Marks = tuple[_Mark, ...]
+Operand = list[tuple[int, Marks]]  # the size and the marks of each axis
 
 
 def _grown(size: int, marks: Marks) -> int:
@@ -59,6 +60,10 @@ def _row_major(shape: Sizes) -> Sizes:
     return dense_strides(shape, range(len(shape)))
 
 
+def _begins_with(operand: Operand, shape: Sizes) -> bool:
+    return tuple(size for size, _ in operand[: len(shape)]) == shape
+
+
 class _Walk:
     def __init__(self, lengths: Collection[int]) -> None:
         self.growths: dict[int, int] = {}
@@ -67,6 +72,7 @@ class _Walk:
             self.growths[length] = self.growths.get(length - 1) or next(unused)
         # Sizes that vary somewhere, for tensors that are made from numbers alone.
         self.sizes = {size: (_Mark(1, size, growth),) for size, growth in self.growths.items()}
+        self.shapes: dict[Sizes, list[Marks]] = {}
 
     def of_input(self, shape: Sizes) -> Marks:
         labels = [self.sizes[size] if size in self.growths else () for size in shape]
@@ -82,7 +88,7 @@ class _Walk:
         """An axis also varies if it is a broadcast to the length, or that much of a longer one."""
         return [
             _along(size, stride, marks)
-            or (self.sizes.get(size, ()) if not stride or size not in whole else ())
+            or (self.sizes.get(size, ()) if not stride or not (marks or size in whole) else ())
             for size, stride in zip(shape, strides, strict=True)
         ]
 
@@ -106,20 +112,30 @@ class _Walk:
         )
         return grown, labels
 
-    def _result(self, shape: Sizes, operands: list[list[tuple[int, Marks]]]) -> list[Marks]:
-        """A result's axis varies as the operands' axes of its size do, those in its place first."""
-        labels = []
-        axes = [axis for operand in operands for axis in operand]
+    def _result_axis(self, shape: Sizes, place: int, operands: list[Operand]) -> Marks:
+        """It varies as the operands' axes of its size do, those in its own place first."""
+        size, axes = shape[place], [axis for operand in operands for axis in operand]
+        aligned = [each[place] for each in operands if len(each) == len(shape)]
+        leading = [each[place] for each in operands if _begins_with(each, shape)]
+        growth = sum(_grown(*axis) - axis[0] for axis in aligned)
+        joined = sum(other for other, _ in aligned)
+        if len(aligned) > 1 and size == joined:
+            return (_Mark(1, size, growth),) if growth else ()
+        for pool in (aligned, leading, axes):
+            if alike := [marks for other, marks in pool if other == size]:
+                return max(alike, key=len)
+        # Repeating multiplies a length, and padding adds to it.
+        if growth and size > 1 and size >= joined - _NEAR:
+            return aligned[0][1] if size % joined == 0 else (_Mark(1, size, growth),)
         is_fixed = any(operands) and not any(marks for _, marks in axes)
-        for place, size in enumerate(shape, -len(shape)):
-            aligned = [each[place] for each in operands if len(each) == len(shape)]
-            for pool in (aligned, axes):
-                if alike := [marks for other, marks in pool if other == size]:
-                    labels.append(max(alike, key=len))
-                    break
-            else:
-                labels.append(self.sizes.get(size, ()) if is_fixed else self._near(size))
-        return labels
+        return self.sizes.get(size, ()) if is_fixed else self._near(size)
+
+    def _result(self, shape: Sizes, operands: list[Operand]) -> list[Marks]:
+        if any(operands) or shape not in self.shapes:
+            self.shapes[shape] = [
+                self._result_axis(shape, at, operands) for at in range(len(shape))
+            ]
+        return self.shapes[shape]
 
     def step(self, step: Step, form: Form, storages: dict[int, Marks]) -> Step:
         operands = [
@@ -134,6 +150,9 @@ class _Walk:
                 operands.append(list(zip(view.shape, labels, strict=True)))
         varying = {size: marks for operand in operands for size, marks in operand if marks}
         self.sizes.update(varying)
+        self.shapes.update(
+            (tuple(size for size, _ in each), [marks for _, marks in each]) for each in operands
+        )
 
         def grow(part: Any) -> Any:
             match part:

@@ -26,7 +26,10 @@ def _describe(
 
 
 def _apply(maps: Convolution, weight: Array, name: str, *operands: Array) -> Array:
-    on_cpu, elsewhere = getattr(maps.for_cpu(weight, len(operands[0])), name), getattr(maps, name)
+    on_cpu, elsewhere = (
+        getattr(maps.for_cpu(weight, operands[0].shape[0]), name),
+        getattr(maps, name),
+    )
     result: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
     return result
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.ops.dtypes import INT32, computation_dtype, widen
+from deferfuse.ops.sizes import is_at_most
 from deferfuse.ops.spatial import Sizes
 
 Margins = list[tuple[int, int]]
@@ -60,7 +61,7 @@ class Convolution:
         return lax.rev(lax.collapse(grouped.swapaxes(1, 2), 0, 2), range(2, weight.ndim))
 
     def outputs(self, image: Array, weight: Array) -> Array:
-        return lax.conv_general_dilated(
+        return _convolve(
             image,
             weight,
             self.stride,
@@ -71,7 +72,7 @@ class Convolution:
         )
 
     def images(self, output: Array, weight: Array) -> Array:
-        return lax.conv_general_dilated(
+        return _convolve(
             output,
             self._reversed(weight),
             (1,) * len(self.kernel),
@@ -84,7 +85,7 @@ class Convolution:
 
     def weights(self, image: Array, output: Array) -> Array:
         swapped = (1, 0, *range(2, image.ndim))
-        return lax.conv_general_dilated(
+        return _convolve(
             image,
             output,
             self.dilation,
@@ -110,7 +111,7 @@ class Convolution:
         if (
             self.groups == 1
             and taps <= _MOST_UNFOLDED_TAPS
-            and unfolded <= max(_MOST_UNFOLDED, weight.size)
+            and is_at_most(unfolded, max(_MOST_UNFOLDED, weight.size))
         ):
             return _Unfolded(**vars(self))
         # A first layer has many taps and few channels, whose products are too thin to pay.
@@ -128,6 +129,16 @@ def _padded(array: Array, margins: Margins, steps: Sizes | None = None) -> Array
     return lax.pad(array, jnp.zeros((), array.dtype), [(0, 0, 0)] * 2 + spatial)
 
 
+def _convolve(
+    image: Array, kernel: Array, stride: Sizes, margins: Margins, **options: Any
+) -> Array:
+    # JAX takes no margin that depends on a size that varies.
+    if not all(isinstance(each, int) for margin in margins for each in margin):
+        image = _padded(image, margins, options.pop("lhs_dilation", None))
+        margins = [(0, 0)] * len(margins)
+    return lax.conv_general_dilated(image, kernel, stride, margins, **options)
+
+
 class _TapByTap(Convolution):
     """The weight's gradient as a matrix product for each tap.
 
@@ -138,7 +149,7 @@ class _TapByTap(Convolution):
         padded = _padded(image, self._margins)
         # (group, batch, *space, channel)
         padded = jnp.moveaxis(
-            padded.reshape(len(image), self.groups, -1, *padded.shape[2:]), (1, 2), (0, -1)
+            padded.reshape(image.shape[0], self.groups, -1, *padded.shape[2:]), (1, 2), (0, -1)
         )
         rows = output.swapaxes(0, 1).reshape(self.groups, output.shape[1] // self.groups, -1)
         spans = (*padded.shape[:2], *_spans(self.output, self.stride), padded.shape[-1])
@@ -172,14 +183,14 @@ class _Unfolded(Convolution):
 
     def outputs(self, image: Array, weight: Array) -> Array:
         rows = jnp.matmul(lax.collapse(weight, 1), self._patches(image), **self._options(image))
-        return rows.reshape(len(weight), len(image), *self.output).swapaxes(0, 1)
+        return rows.reshape(len(weight), image.shape[0], *self.output).swapaxes(0, 1)
 
     def images(self, output: Array, weight: Array) -> Array:
         if not jnp.issubdtype(output.dtype, jnp.inexact):
             return super().images(output, weight)  # integers cannot be differentiated
         rows = lax.collapse(output.swapaxes(0, 1), 1)
         patches = jnp.matmul(lax.collapse(weight, 1).T, rows, **self._options(output))
-        image = jnp.zeros((len(output), weight.shape[1], *self.image), patches.dtype)
+        image = jnp.zeros((output.shape[0], weight.shape[1], *self.image), patches.dtype)
         result: Array = jax.vjp(self._patches, image)[1](patches)[0]
         return result
 
@@ -203,17 +214,17 @@ class _Patchwise(Convolution):
         padded = lax.slice(padded, [0] * image.ndim, padded.shape, (1, 1, *self._skips))
         split = padded.reshape(*image.shape[:2], *np.ravel([self.output, self.kernel], "F"))
         order = (*range(0, split.ndim, 2), *range(1, split.ndim, 2))
-        return split.transpose(order).reshape(len(image) * math.prod(self.output), -1)
+        return split.transpose(order).reshape(image.shape[0] * math.prod(self.output), -1)
 
     def outputs(self, image: Array, weight: Array) -> Array:
         rows = jnp.matmul(self._patches(image), lax.collapse(weight, 1).T, **self._options(image))
-        return jnp.moveaxis(rows.reshape(len(image), *self.output, -1), -1, 1)
+        return jnp.moveaxis(rows.reshape(image.shape[0], *self.output, -1), -1, 1)
 
     def images(self, output: Array, weight: Array) -> Array:
         split = jnp.tensordot(output, weight, ((1,), (0,)), **self._options(output))
         order = np.arange(split.ndim).reshape(2, -1).ravel("F").tolist()
         sizes = np.multiply(self.output, self.kernel)
-        padded = split.transpose(order).reshape(len(output), -1, *sizes)
+        padded = split.transpose(order).reshape(output.shape[0], -1, *sizes)
         return _padded(padded, [(-before, -after) for before, after in self._margins], self._skips)
 
     def weights(self, image: Array, output: Array) -> Array:

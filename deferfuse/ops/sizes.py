@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from jax import Array
+from jax.errors import InconclusiveDimensionOperation
 
 
 def axis_of(array: Array, dim: int) -> int:
@@ -14,3 +15,11 @@ def axis_of(array: Array, dim: int) -> int:
 def element_count(array: Array, axes: Iterable[int]) -> int:
     """The elements along `axes`: the one way to a size that takes part in arithmetic."""
     return math.prod(array.shape[axis] for axis in axes)
+
+
+def is_at_most(size: int, limit: int) -> bool:
+    """For choosing between forms that are both right. A size that varies may be either."""
+    try:
+        return size <= limit
+    except InconclusiveDimensionOperation:
+        return False

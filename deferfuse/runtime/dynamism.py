@@ -50,21 +50,23 @@ class _Declaration(NamedTuple):
     expiry: int
 
 
-def _evidence(family: _Family, sighting: Sighting) -> list[np.ndarray]:
+def _evidence(family: _Family, sighting: Sighting, expected: bool = False) -> list[np.ndarray]:
     """Earlier numbers that differ from these in the same places, if they show a varying size."""
     numbers, is_size = sighting.numbers, sighting.roles != Role.PLACE
-    needed = _SHAPES_TO_BOUND[len(sighting.program.nodes) == 1]
+    needed = 2 if expected else _SHAPES_TO_BOUND[len(sighting.program.nodes) == 1]
     if len(family.numbers) + 1 < needed:
         return []
     groups: dict[bytes, list[np.ndarray]] = {}
     for earlier in reversed(family.numbers):
         groups.setdefault(((earlier != numbers) & is_size).tobytes(), [numbers]).append(earlier)
     for mask, group in sorted(groups.items(), key=lambda pair: sum(pair[0])):
+        if len(group) < needed:
+            continue
         columns = np.unique(np.stack(group)[:, np.frombuffer(mask, bool)], axis=1).T.tolist()
         count = min((len(set(column)) for column in columns), default=0)
         # The sizes of a network's layers are mostly round, and those of its data are not.
         odd = max((sum(size % 8 > 0 for size in set(column)) for column in columns), default=0)
-        if count >= 3 * needed or (count >= needed and 2 * odd >= needed):
+        if count >= 3 * needed or (count >= needed and (expected or 2 * odd >= needed)):
             return group
     return []
 
@@ -89,6 +91,13 @@ class Dynamism:
         if self._is_on is None:
             self._is_on = config.dynamic_shapes()
         return self._is_on and not self.exact_scopes
+
+    def forget(self) -> None:
+        """Take no size seen so far as a sign that sizes vary."""
+        self._families.clear()
+        self._makers.clear()
+        self._lone.clear()
+        self._declared, self._ladders = {}, {}
 
     def declare(self, size: int, bound: int | None) -> None:
         if bound is not None:
@@ -146,7 +155,9 @@ class Dynamism:
     def _new_model(
         self, family: _Family, sighting: Sighting, hints: dict[int, Ladder]
     ) -> Model | None:
-        observed = _evidence(family, sighting) if self.is_automatic or hints else []
+        # Once a guess has missed, two sightings are a better guide than another guess.
+        expected = bool(hints and family.models)
+        observed = _evidence(family, sighting, expected) if self.is_automatic or hints else []
         if not observed or (rules := SizeRules.fit(observed, sighting.roles)) is None:
             return self._guessed(sighting, hints) if hints else None
         model = Model(rules, observed, hints)
@@ -194,6 +205,8 @@ class Dynamism:
         )
         if model is None:
             self._lone.append((family, sighting))
+            if self.is_automatic and _evidence(family, sighting):
+                program = replace(program, remark="too many sizes vary independently to be bounded")
             return Recipe(region, graph, program)
         return model.recipe_for(sighting) or Recipe(
             region, graph, replace(program, remark=model.refusal)

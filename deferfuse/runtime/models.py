@@ -23,6 +23,8 @@ from deferfuse.xla import symbols
 
 # Padding is worth a tighter bound only in a program that makes this much.
 _COSTLY_BYTES = 2**24
+# If an op cannot serve the very shortest lengths, it is next tried from this one up.
+_SHORT = 8
 
 
 class Sighting(NamedTuple):
@@ -69,7 +71,8 @@ class Model:
                 ladder.bound_for(max(sizes))
             self._smallest.append(min(sizes))
             lowest.append(2 - min(shifts, default=0))
-        self._lowest = self._loosest = tuple(lowest)
+        self._lowest = tuple(lowest)
+        self._retries = 2
         self._layouts: dict[tuple[Sizes, Sizes], _Layout] = {}
 
     @property
@@ -97,8 +100,11 @@ class Model:
     def refuse(self, recipe: "BoundedRecipe", error: Exception) -> None:
         """An op may only need to know that a length is not tiny, as the top five of it do."""
         if recipe.limits[0] == self._lowest:
-            if self._lowest == self._loosest != tuple(self._smallest):
-                self._lowest = tuple(self._smallest)
+            pairs = list(zip(self._lowest, self._smallest, strict=True))
+            modest = tuple(max(low, min(seen, _SHORT)) for low, seen in pairs)
+            if self._retries and self._lowest != tuple(self._smallest):
+                self._retries -= 1
+                self._lowest = modest if modest != self._lowest else tuple(self._smallest)
             else:
                 is_named = isinstance(error, Unboundable)
                 self.refusal = (

@@ -1,4 +1,4 @@
-"""Small programs of a batch `b` and a length `n`, each with its gradient where it has one."""
+"""Small programs over a batch and a length that both vary."""
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ def _table(x, *shape):
     return torch.linspace(-1, 1, torch.Size(shape).numel()).reshape(shape).to(x.device)
 
 
-# Each takes a tensor of shape (b, n, 4).
+# Each takes a tensor of shape (batch, length, 4).
 PROGRAMS = {
     "sums": lambda x: (x.sum(), x.sum(1), x.sum((0, 2)), (x.sin() + 1.1).prod(1) / 1e6),
     "means": lambda x: (x.mean(), x.mean(1), x.var(1), x.std(), x / x.shape[1]),
@@ -42,7 +42,13 @@ PROGRAMS = {
     "attention": lambda x: (_attend(x), _attend(x, is_causal=True)),
     "masked_attention": lambda x: _attend(x, attn_mask=_lengths(x) <= _lengths(x)[:, None] + 1),
     "cat": lambda x: (torch.cat([x, x[:, :1] * 2], 1), torch.cat([x, -x], 1), torch.stack([x, -x])),
-    "slices": lambda x: (x[:, 1:] * 2, x[:, :-1] + 1, x[:, -1] * 3, x[-1, ::2] * 2, x[..., 1] * 2),
+    "slices": lambda x: (
+        x[:, 1:] * 2,
+        x[:, :-1] + 1,
+        x[:, -1] * 3,
+        x[-1, :, ::2] * 2,
+        x[..., 1] * 2,
+    ),
     "writes": _written,
     "reshapes": lambda x: (
         x.flatten() * 2,
@@ -72,14 +78,31 @@ PROGRAMS = {
     ),
     "positions": lambda x: x + _table(x, 200, 4)[: x.shape[1]] + _lengths(x)[:, None],
     "convolution": lambda x: F.conv1d(x.mT, _table(x, 3, 4, 3) * x.mean(), padding=1).relu(),
+    "strided_convolution": lambda x: F.conv1d(x.mT, _table(x, 3, 4, 11) * x.mean(), None, 2, 5),
 }
 
 
-def run(name, batch, length, device):
+# Each keeps the shape, so they can be stacked.
+LAYERS = {
+    "centre": lambda x: x - x.mean(1, keepdim=True),
+    "softmax": lambda x: x.softmax(1) * x.shape[1],
+    "linear": lambda x: F.linear(x, _table(x, 4, 4).sin()).tanh(),
+    "attention": lambda x: _attend(x, is_causal=True).transpose(1, 2).flatten(2) + x,
+    "shift": lambda x: torch.cat([x[:, 1:], x[:, :1]], 1),
+    "scramble": lambda x: x.transpose(0, 1).reshape(x.shape),
+    "scan": lambda x: x.flip(1).cumsum(1).sin(),
+    "sort": lambda x: x.sort(1)[0],
+    "write": _written,
+    "dropout": lambda x: F.dropout(x, 0.2) + x,
+}
+
+
+def run(program, batch, length, device):
     """The program's results, and the gradient of a mixture of them."""
     generator = torch.Generator().manual_seed(batch * 1000 + length)
+    torch.manual_seed(length)
     x = torch.randn(batch, length, 4, generator=generator).to(device).requires_grad_()
-    results = PROGRAMS[name](x)
+    results = program(x)
     results = list(results) if isinstance(results, tuple) else [results]
     scores = [each.sin().mean() for each in results if each.requires_grad]
     gradients = torch.autograd.grad(sum(scores), x) if scores else ()

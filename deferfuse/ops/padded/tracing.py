@@ -15,7 +15,7 @@ from deferfuse.graph.plan import Size, Step
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import Node
 from deferfuse.ops import views
-from deferfuse.ops.padded import mixing  # noqa: F401  It adds rules.
+from deferfuse.ops.padded import mixing, moving  # noqa: F401  They add rules.
 from deferfuse.ops.padded.arrays import Extents, Padded, Unsupported, broadcast, transposed, varies
 from deferfuse.ops.padded.primitives import evaluate, plain
 from deferfuse.ops.registry import Lowering
@@ -27,9 +27,10 @@ from deferfuse.xla import symbols
 _FAMILIES = frozenset(
     f"deferfuse.ops.{name}"
     for name in """
-    activations advanced_indexing arithmetic attention comparisons convolution copies embeddings
-    extrema factories gathers losses matmul normalization optimizers padding pooling random
-    rearrangements reductions scans scatters searching softmax sorting vector_norms
+    activations advanced_indexing arithmetic attention comparisons convolution copies distances
+    embeddings extrema factories gathers interpolation linalg_products losses matmul normalization
+    optimizers padding pooling random rearrangements recurrence recurrent_cells reductions sampling
+    scans scatters searching softmax sorting vector_norms
     """.split()  # noqa: SIM905
 )
 
@@ -117,10 +118,10 @@ class _PaddedRun(PlanRun):
             return
         if 0 in access.shape:
             return
-        moving = sorted(access.order)
+        axes = sorted(access.order)
         value = replace(value, array=views.apply_signs(value.array, access))
-        value = extents.reshape(value, [access.shape[axis] for axis in moving])
-        value = transposed(value, [moving.index(axis) for axis in access.order])
+        value = extents.reshape(value, [access.shape[axis] for axis in axes])
+        value = transposed(value, [axes.index(axis) for axis in access.order])
         if access.frame:
             base = extents.reshape(self.whole(access.storage), access.frame)
             value = extents.reshape(value, access.counts)

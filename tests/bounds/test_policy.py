@@ -1,0 +1,130 @@
+"""When sizes are padded, and when they get their exact executables."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import deferfuse
+from deferfuse.xla import buffers
+from tests.support import on_device, run_python, this_line
+
+
+def compiles(function, sizes):
+    """How many compiles each size needed."""
+    counts = []
+    for size in sizes:
+        before = deferfuse.stats().compiles
+        x = torch.randn(size)
+        torch.testing.assert_close(function(x.to("tpu")).cpu(), function(x))
+        counts.append(deferfuse.stats().compiles - before)
+    return counts
+
+
+def test_bounds_grow_geometrically(fused):
+    counts = compiles(lambda x: (x.cos() * 2).mean(), range(9, 300, 2))
+    assert counts[:4] == [1, 1, 1, 0]
+    assert sum(counts) == 2 + len((32, 64, 128, 256, 512))
+
+
+def test_strict_mode_pads_too_and_later_ops_follow():
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        counts = compiles(lambda x: x.erf().cumsum(0).amax(), range(33, 63))
+    assert sum(counts[:6]) <= 18 and not any(counts[6:])
+
+
+def test_the_layers_of_a_fixed_model_stay_exact():
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_NEVER):
+        compiles(torch.erfc, [16, 32, 64, 128, 256, 512, 1000, 10])
+    assert "padded" not in str(deferfuse.explain())
+
+
+def test_a_shape_that_settles_gets_its_exact_executable(fused):
+    def function(x):
+        return x.sinh() - x.mean()
+
+    compiles(function, [9, 11, 13])
+    with deferfuse.no_recompile():
+        compiles(function, [17] * 20)
+    deferfuse.reset_stats()
+    assert sum(compiles(function, [15] * 40)) == 1
+    assert "padded" not in str(deferfuse.explain())
+    assert compiles(function, [19, 15]) == [0, 0]
+
+
+def test_a_costly_program_earns_a_tighter_bound(fused):
+    def function(x):
+        return (x[:, None] * torch.ones(2**17, device=x.device)).relu().amax(1)
+
+    compiles(function, [101, 99, 97])
+    assert sum(compiles(function, list(range(35, 63)))) == 1
+    assert "up to 64" in str(deferfuse.explain())
+
+
+def test_a_state_that_grows_stays_on_the_device(fused):
+    state, expected = on_device(2, 5), []
+    with mock.patch.object(buffers, "upload", wraps=buffers.upload) as upload:
+        for step in range(60):
+            if step == 10:
+                deferfuse.reset_stats()
+                assert upload.called
+                upload.reset_mock()
+            state = torch.cat([state, state.mean(1, keepdim=True) + 1], 1)
+            expected.append(state[0, -1].item())
+    assert deferfuse.stats().compiles == 0 and not upload.called
+    assert state[0, 5:].tolist() == expected
+
+
+def test_an_op_that_cannot_be_bounded_is_named(fused):
+    def function(x):
+        return torch.fft.rfft(x * 2).abs()
+
+    line = this_line(-2)
+    assert compiles(function, [9, 11, 13, 15]) == [1, 1, 1, 1]
+    assert f"_fft_r2c at {line} cannot be bounded" in str(deferfuse.explain())
+
+
+def test_an_op_that_needs_a_least_length(fused):
+    counts = compiles(lambda x: (x * 3).topk(5)[0], [13, 15, 17, 9, 6])
+    assert counts == [1, 1, 1, 0, 1]
+
+
+def test_padded_values_serve_exact_programs_views_and_the_host(fused):
+    for length in (9, 11, 13, 15):
+        x = torch.randn(3, length)
+        y = x.to("tpu").tan().add(1)
+        torch.tpu.synchronize()
+    assert "padded" in str(deferfuse.explain())
+    expected = x.tan() + 1
+    torch.testing.assert_close(y[2, 3].item(), expected[2, 3].item())
+    torch.testing.assert_close(y.t()[1:].cpu(), expected.t()[1:])
+    torch.testing.assert_close(torch.fft.fft(y).cpu(), torch.fft.fft(expected))
+
+
+def test_the_block_pads_too():
+    for length in range(9, 21):
+        x = torch.randn(length, 3)
+        with deferfuse.defer_and_fuse():
+            y = x.atan().softmax(0)
+        torch.testing.assert_close(y, x.atan().softmax(0))
+    assert deferfuse.stats().compiles == 3
+
+
+def test_it_can_be_switched_off(fused):
+    def function(x):
+        return x.expm1().sum()
+
+    assert compiles(function, [9, 11, 13, 15]) == [1, 1, 1, 0]
+    with deferfuse.exact_shapes():
+        assert compiles(function, [15, 17, 19]) == [1, 1, 1]
+
+
+@pytest.mark.long
+def test_the_variable_switches_it_off():
+    code = """
+        import torch, deferfuse
+        for length in range(9, 19):
+            torch.ones(length).to("tpu").sum().item()
+        print(deferfuse.stats().compiles)
+    """
+    assert run_python(code, DEFERFUSE_DYNAMIC_SHAPES="off").output == "10\n"
