@@ -46,6 +46,7 @@ def _belongs_to_runtime(frame: FrameType) -> bool:
         internal = _is_internal[path] = (
             path.startswith((_PACKAGE, "<frozen", "<eval_with_key>"))
             or module.partition(".")[0] == "torch"
+            or ":codegen(" in path  # AOTAutograd's wrappers, which belong to no module
             or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
         )
     return internal
