@@ -54,6 +54,7 @@ class Launcher:
         self._waiting: dict[int, Job] = {}  # by the region's first id
         self._plain: dict[bytes, tuple[Recipe, Any]] = {}  # recent lone ops, by fingerprint
         self._reported = 0  # the last region whose failure was raised
+        self.passed = 0  # the device is known to be done with every region before this id
         self._synchronized = 0
         self._observer: Callable[[Region, Recipe], None] | None = None
         # Set while a collective is pending. It launches and dequeues a region that holds one, and
@@ -270,7 +271,9 @@ class Launcher:
         if flags is not None and len(recipe.program.nodes) > 1:
             self.in_flight.append((region.first, flags))
             while len(self.in_flight) > MOST_IN_FLIGHT:
-                wait_for([self.in_flight.popleft()[1]])
+                oldest, its_flags = self.in_flight.popleft()
+                wait_for([its_flags])
+                self.passed = max(self.passed, oldest + 1)
         counters.eliminated_ops += recipe.eliminated
         for place in (*recipe.unwanted, FLAGS):
             self.buffers.pop(region.first + place, None)
@@ -346,6 +349,7 @@ class Launcher:
             wait_for(buffer for _, buffer in self.recent())
             self.in_flight.clear()
             self._synchronized = self.queue[0].first if self.queue else next(self.ids)
+            self.passed = self._synchronized
             self.ledger.settle()
 
 
