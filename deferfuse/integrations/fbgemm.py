@@ -41,10 +41,18 @@ def asynchronous_complete_cumsum(lengths: Tensor) -> Tensor:
     return torch.constant_pad_nd(lengths.cumsum(-1, dtype=lengths.dtype), [1, 0])
 
 
+def _started(starts: Tensor, total: int) -> Tensor:
+    """How many segments have begun by each element. Unlike a search, this can be padded."""
+    marks = starts.new_zeros(total + 1).index_add_(
+        0, starts.clamp(max=total), torch.ones_like(starts)
+    )
+    return marks[:total].cumsum(0, dtype=starts.dtype)
+
+
 def _members(starts: Tensor, total: int) -> tuple[Tensor, Tensor]:
     """For each of `total` elements, the segment that holds it and its place there."""
+    segments = _started(starts, total) - 1
     places = torch.arange(total, dtype=starts.dtype, device=starts.device)
-    segments = torch.searchsorted(starts.contiguous(), places, right=True) - 1
     return segments, places - starts.index_select(0, segments)
 
 
@@ -56,8 +64,7 @@ def offsets_range(offsets: Tensor, total: int) -> Tensor:
 @_kernel
 def segment_sum_csr(batch_size: int, bounds: Tensor, values: Tensor) -> Tensor:
     # Differences of running sums would lose a float's small segments.
-    places = torch.arange(len(values), dtype=bounds.dtype, device=values.device)
-    slots = torch.searchsorted(bounds * batch_size, places, right=True)
+    slots = _started(bounds * batch_size, len(values))
     return values.new_zeros(len(bounds) + 1).index_add_(0, slots, values)[1:-1].clone()
 
 

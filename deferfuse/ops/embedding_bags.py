@@ -22,8 +22,8 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 def _bag_of_each(index: Array, offsets: Array) -> Array:
-    places = positions_along(index.shape, 0)
-    return insertion_points(dtypes.cast(offsets, places.dtype), places, right=True) - 1
+    # A search would take a loop, which cannot be padded, and the number of indices usually varies.
+    return lax.cumsum(occurrences(index.size, offsets)) - 1
 
 
 def _per_member(sums: Array, sizes: Array) -> Array:
@@ -32,7 +32,7 @@ def _per_member(sums: Array, sizes: Array) -> Array:
 
 def _largest(rows: Array, index: Array, bags: Array, count: int) -> tuple[Array, Array]:
     """Each bag's maxima and the table rows that they come from, or zeros for an empty bag."""
-    shape, length = (count, rows.shape[1]), len(rows)
+    shape, length = (count, rows.shape[1]), rows.shape[0]
     members, own = Selection.of_slices(shape, {0: bags}), jnp.minimum(bags, count - 1)
     places = positions_along(rows.shape, 0)
 
@@ -66,9 +66,9 @@ def embedding_bag(
     require: Require,
 ) -> tuple[Array | int, ...]:
     count = results[0].shape[0]
-    index = checked(index.ravel(), len(table), require, RuntimeError)
+    index = checked(index.ravel(), table.shape[0], require, RuntimeError)
     ordered = (offsets[:1] == 0).all() & (jnp.diff(offsets) >= 0).all() & (offsets <= index.size)
-    require(ordered, RuntimeError, f"got offsets that do not rise from 0 to at most {index.size}")
+    require(ordered, RuntimeError, "got offsets that do not rise from 0 within its indices")
     owners = _bag_of_each(index, offsets)
     # Indices past the last offset join the last bag, except in the CPU's kernel for plain sums,
     # which is known by its not reporting each index's bag.
@@ -88,8 +88,9 @@ def embedding_bag(
 
 
 def _gradient_of_each(gradient: Array, bags: Array) -> Array:
-    rows = rows_of(dtypes.widen(gradient), jnp.minimum(bags, len(gradient) - 1))
-    return jnp.where((bags < len(gradient))[:, None], rows, 0)
+    count = gradient.shape[0]
+    rows = rows_of(dtypes.widen(gradient), jnp.minimum(bags, count - 1))
+    return jnp.where((bags < count)[:, None], rows, 0)
 
 
 def _frequencies(index: Array, table_rows: int) -> Array:

@@ -9,11 +9,17 @@ from deferfuse.ops import dtypes, ordinals
 from deferfuse.ops.registry import aten, lowering
 from deferfuse.ops.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.sizes import axis_of
+from deferfuse.xla.symbols import is_symbolic
 
 Pair = tuple[Array, Array]
 
 # Below this many elements, the quicker forms for the CPU are not worth their longer compiles.
 _MANY = 2048
+
+
+def _has_many(array: Array) -> bool:
+    """Padded executables keep to the plain forms, which never branch."""
+    return not is_symbolic(array.size) and array.size >= _MANY
 
 
 def _sort_with_positions(array: Array, axis: int) -> Pair:
@@ -27,7 +33,7 @@ def _sort_by_ordinals(array: Array, axis: int) -> Pair:
 
 def _ascending(array: Array, axis: int) -> Pair:
     array = jnp.atleast_1d(array)
-    if (array.dtype.itemsize > 4 and array.size < _MANY) or array.shape[axis] > ordinals.LONGEST:
+    if (array.dtype.itemsize > 4 and not _has_many(array)) or array.shape[axis] > ordinals.LONGEST:
         return _sort_with_positions(array, axis)
     ordered: Pair = lax.platform_dependent(
         cpu=partial(_sort_by_ordinals, array, axis),
@@ -54,7 +60,7 @@ def _largest_positions(keys: Array, count: int) -> Array:
     def plain() -> Array:
         return lax.top_k(keys, count)[1]
 
-    if keys.dtype == dtypes.FLOAT32 or keys.size < _MANY or not 0 < 2 * count <= keys.shape[-1]:
+    if keys.dtype == dtypes.FLOAT32 or not _has_many(keys) or not 0 < 2 * count <= keys.shape[-1]:
         return plain()
     positions: Array = lax.platform_dependent(
         cpu=partial(ordinals.largest_positions, keys, count), default=plain
