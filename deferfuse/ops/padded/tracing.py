@@ -28,9 +28,9 @@ _FAMILIES = frozenset(
     f"deferfuse.ops.{name}"
     for name in """
     activations advanced_indexing arithmetic attention comparisons convolution copies distances
-    embeddings extrema factories gathers interpolation linalg_products losses matmul normalization
-    optimizers padding pooling random rearrangements recurrence recurrent_cells reductions sampling
-    scans scatters searching softmax sorting vector_norms
+    embedding_bags embeddings extrema factories gathers interpolation linalg_products losses matmul
+    normalization optimizers padding pooling random rearrangements recurrence recurrent_cells
+    reductions sampling scans scatters searching softmax sorting vector_norms
     """.split()  # noqa: SIM905
 )
 
