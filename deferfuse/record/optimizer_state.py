@@ -4,6 +4,7 @@ Recorded, the zeros of a new state would make the first step differ from the sec
 forward and backward pass would be compiled for both.
 """
 
+import sys
 import weakref
 from typing import Any
 
@@ -64,9 +65,22 @@ def _start_momentum(optimizer: Optimizer, group: dict[str, Any]) -> None:
                     state["momentum_buffer"] = torch.zeros_like(parameter.grad)
 
 
+def _separate_dtensors(optimizer: Optimizer) -> None:
+    """Off the CPU the default is foreach ops, which refuse a list of DTensors and other tensors."""
+    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    for group in optimizer.param_groups if sharded is not None else ():
+        if group.get("foreach", False) is None and not group.get("fused"):
+            kinds = set(map(type, group["params"]))
+            if len(kinds) > 1 and sharded in kinds:
+                group["foreach"] = False
+
+
 def before_step(optimizer: Any, *arguments: Any) -> None:
     """PyTorch's optimizers make their state in `_init_group`, once the closure has run."""
-    if torch.compiler.is_compiling() or optimizer in _seen:
+    if torch.compiler.is_compiling():
+        return
+    _separate_dtensors(optimizer)
+    if optimizer in _seen:
         return
     _seen.add(optimizer)
     fuses = device.is_active() and modes.current_mode() is modes.EagerMode.DEFER_AND_FUSE
