@@ -39,10 +39,10 @@ def _peak_of_pjrt(platform: str) -> Callable[[], int] | None:
     return None if platform == "cpu" else lambda: device.memory_stats()["peak_bytes_in_use"]
 
 
-def _on_device(mode: str, workload: str, platform: str) -> Runner:
+def _on_device(mode: str, workload: str, platform: str, **setting: Any) -> Runner:
     torch.tpu.eager_mode = torch.tpu.EagerMode[mode]
     torch.tpu.synchronize()
-    make_step = partial(WORKLOADS[workload].make, Setting("tpu"))
+    make_step = partial(WORKLOADS[workload].make, Setting("tpu", **setting))
     return Runner(
         make_step,
         lambda _: torch.tpu.synchronize(),
@@ -103,6 +103,7 @@ class Contender:
 
 
 _REDUCE_OVERHEAD = {"wrap": partial(torch.compile, mode="reduce-overhead"), "fused_optimizer": True}
+_BACKEND = {"wrap": partial(torch.compile, backend="tpu")}
 _TRAINING = tuple(name for name, workload in WORKLOADS.items() if workload.trains)
 
 CONTENDERS = {
@@ -110,6 +111,12 @@ CONTENDERS = {
     "strict": Contender("Strict", partial(_on_device, "DEFER_NEVER"), is_deferfuse=True),
     "fused": Contender(
         "DeferAndFuse", partial(_on_device, "DEFER_AND_FUSE"), is_deferfuse=True, has_cache=True
+    ),
+    "backend": Contender(
+        'torch.compile(backend="tpu")',
+        partial(_on_device, "DEFER_AND_FUSE", **_BACKEND),
+        is_deferfuse=True,
+        has_cache=True,
     ),
     "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=("chain", "mlp")),
     "bare": Contender("Bare launches", partial(_by_hand, True), only=("tiny",)),

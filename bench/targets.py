@@ -67,6 +67,10 @@ def judge(results: Results, platform: str) -> list[Verdict]:
         verdicts += ratio("speed against torch.compile", "gpt", "compile", "fused", at_least=1)
     for name in _ON_THE_DEVICE:
         verdicts += ratio("time against jax.jit by hand", name, "fused", "ceiling", at_most=1.15)
+    compiled = 'torch.compile(backend="tpu")'
+    verdicts += ratio(
+        f"{compiled}'s time against jax.jit by hand", "gpt", "backend", "ceiling", at_most=1.15
+    )
     for name in results:
         verdicts += ratio("speed against PyTorch/XLA", name, "xla", "fused", at_least=3)
     for name in results:

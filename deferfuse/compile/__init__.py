@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 
+from deferfuse.compile import fakes
 from deferfuse.record import device
 
+fakes.register()
 
-def _uses_device(module: Any) -> bool:
+
+def _uses_device(module: Any, inputs: Sequence[Any]) -> bool:
     from torch.utils._pytree import tree_leaves
 
+    examples = [node.meta.get("example_value") for node in module.graph.nodes]
     return any(
         isinstance(leaf, torch.Tensor) and leaf.device.type == device.NAME
-        for node in module.graph.nodes
-        for leaf in tree_leaves(node.meta.get("example_value", node.meta.get("val")))
+        for leaf in tree_leaves([inputs, examples])
     )
 
 
@@ -42,7 +45,7 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="tpu")` calls. A graph with no `tpu` tensor runs as it is."""
     _check_settings(mode, options)
-    if not _uses_device(module):
+    if not _uses_device(module, inputs):
         return module.forward  # type: ignore[no-any-return]
     from torch.utils._python_dispatch import _disable_current_modes
 
@@ -60,7 +63,7 @@ def stand_in_for_inductor() -> None:
 
     @wraps(inductor)
     def choose(self: Any, module: Any, inputs: Sequence[Any], **keywords: Any) -> Any:
-        if _uses_device(module):
+        if _uses_device(module, inputs):
             return backend(module, inputs)
         return inductor(self, module, inputs, **keywords)
 

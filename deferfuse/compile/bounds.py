@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo import symbolic_convert
 
 from deferfuse.compile import nodes
 from deferfuse.runtime import dynamism
 
 _MOST_SEEN = 4096
-
-
-def _declared_so_far() -> dict[tuple[Any, ...], int | None]:
-    """The bounds by code, argument and axis. They last as long as what torch.compile returned."""
-    owner = InstructionTranslator.current_tx().output.compiler_fn
-    return vars(owner).setdefault("_deferfuse_bounds", {})  # type: ignore[no-any-return]
 
 
 class Bounds:
@@ -35,15 +29,17 @@ class Bounds:
     def _bound(node: fx.Node, tensor: torch.Tensor, axis: int) -> int | None:
         """A mark is on one tensor. For a larger one with no mark, Dynamo would just recompile."""
         source = getattr(node, "_dynamo_source", None)
-        if source is None or not torch.compiler.is_compiling():
+        frame = getattr(symbolic_convert.tls, "current_tx", None)
+        if source is None or frame is None:
             return None
         name = source.name if isinstance(source.name, str) else source.name()
-        declared = _declared_so_far()
-        place = InstructionTranslator.current_tx().f_code, name, axis
+        # Kept here, the bounds last as long as what that call of torch.compile returned.
+        declared = vars(frame.output.compiler_fn).setdefault("_deferfuse_bounds", {})
+        place = frame.f_code, name, axis
         for marked in getattr(tensor, "_dynamo_dynamic_range", ()):
             if marked.dim == axis:
                 declared[place] = marked.max if isinstance(marked.max, int) else None
-        bound = declared.get(place)
+        bound: int | None = declared.get(place)
         if bound is not None and tensor.shape[axis] > bound:
             raise ValueError(
                 f"Dimension {axis} of {name} has size {tensor.shape[axis]}, over the bound of "

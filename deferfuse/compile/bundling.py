@@ -149,11 +149,13 @@ def bundle_up(capture: Capture, results: Sequence[Any], number: int) -> tuple[An
     outputs = Outputs(capture, results)
     cells = map(capture.cell, capture.operands)
     written = [cell for cell in cells if cell.value is not None and cell.value >= 0]
-    places: dict[Any, None] = {}
+    if capture.assertions and not written and not outputs.cells:
+        raise Unplannable("it has no result for its assertions to fail")
+    taken = set()
     for cell in (*written, *outputs.cells):
-        if cell.value != UNINITIALIZED and cell.value in places:
+        if capture.assertions or (cell.value != UNINITIALIZED and cell.value in taken):
             capture.duplicate(cell)
-        places[cell.value] = None
+        taken.add(cell.value)
     nodes = capture.nodes
     old = {operand: FIRST_INPUT - index for index, operand in enumerate(capture.reads)}
     _mark_updates(

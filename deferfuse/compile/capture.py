@@ -18,6 +18,7 @@ from deferfuse.graph.arrays import ArrayType, dense_order
 from deferfuse.graph.plan import Slot, SlotKind
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Node
 from deferfuse.ops import schemas
+from deferfuse.ops.assertions import ASSERTION, PROVIDED
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import aten
 from deferfuse.ops.schemas import Op
@@ -99,6 +100,7 @@ class Capture(TorchDispatchMode):
         self.slots: list[tuple[int, int, int]] = []
         self.offsets: list[tuple[int, int]] = []
         self.draws = 0
+        self.assertions: list[torch.Tensor] = []
         # Of the op that is being recorded: the user's line, and the seed words if it is repeated.
         self.line: str | None = None
         self.seed: list[Source] | None = None
@@ -128,6 +130,13 @@ class Capture(TorchDispatchMode):
         start = 0 if index == NO_TENSOR else self.inputs[index].storage_offset()
         return index, int(tensor.storage_offset() - start)
 
+    def offsets_of(self, node: Node) -> list[int]:
+        """The node's offsets in this call."""
+        return [
+            shift + (0 if index == NO_TENSOR else int(self.inputs[index].storage_offset()))
+            for index, shift in map(self.offsets.__getitem__, node.offset_slots)
+        ]
+
     def read(self, cell: Cell) -> int:
         if cell.value is None:
             assert cell.operand is not None
@@ -156,6 +165,9 @@ class Capture(TorchDispatchMode):
         values = [list(each) if isinstance(each, list | tuple) else each for each in values]
         if op is aten.copy_.default and self._take_over(*values[:2]):
             return values[0]
+        if op.overloadpacket is aten._assert_async and values[0].numel() == 1:
+            message = values[1] if len(values) > 1 else "the condition is false"
+            return self.assertions.append(self.call(ASSERTION, [values[0], message], {}))
         result = self._dispatch(operator, values, numbers or {})
         if op is aten.as_strided.default and values[3] is not None:
             self._anchors.pop(id(result), None)  # it was given an absolute offset
@@ -215,6 +227,8 @@ class Capture(TorchDispatchMode):
             positional, keywords = operator.split(values)
             result = self._within(operator.rewrite, *positional, **keywords)
             if result is not NotImplemented:
+                if any(id(each) in self._sources for each in tensors):
+                    raise Unplannable("it may have read a CPU tensor")
                 return result
         if any(isinstance(each, torch.Generator) for each in values):
             raise Unplannable("it has a generator of its own")
@@ -295,8 +309,8 @@ class Capture(TorchDispatchMode):
         return made.results(call, fresh)
 
     def duplicate(self, cell: Cell) -> None:
-        """Give the storage a value of its own, equal to the one that it has."""
+        """Give the storage an equal value of its own, which fails if an assertion does."""
         dtype = TO_TORCH[cell.base.dtype]
         whole = torch.empty(cell.base.shape, dtype=dtype, device=DEVICE)
         self._cells[storage_id(whole)] = Cell(cell.base, cell.value)
-        cell.value = self.cell(self.call(aten.clone.default, [whole], {})).value
+        cell.value = self.cell(self.call(PROVIDED, [whole, self.assertions], {})).value

@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count, islice
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx
 
-from deferfuse.compile import draws, nodes, pacing
+from deferfuse.compile import draws, nodes, other_sizes, pacing
 from deferfuse.compile.bundling import Outputs, SavedDraw, bundle_up
 from deferfuse.compile.capture import Capture, Source, takes_numbers
 from deferfuse.compile.pacing import Role
@@ -31,6 +31,8 @@ operator_of(_OP).varying[:_STATIC] = [True] * _STATIC
 _KEY = torch._C.DispatchKey.PrivateUse1
 # Each size of a dynamic graph has a bundle of its own. Beyond this many ops, all are forgotten.
 _MOST_BUNDLED_OPS = 250_000
+# The first plans are also made at other sizes. Later, the runtime has seen enough sizes itself.
+_PLANS_WITH_TWINS, _TWINS = 3, 2
 
 _identities = count()
 _segments: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
@@ -93,6 +95,7 @@ class Segment:
         self._saves_draws = any(node.target is draws.save_and_draw for node in graph.nodes)
         self._groups: list[list[int]] = []  # for each list that the op takes, the arguments in it
         self._details: dict[fx.Node, tuple[str | None, nodes.Order]] = {}
+        self._plan_count = 0
         _segments[self._identity] = self
 
     def _group(self, arguments: Sequence[Any]) -> list[list[int]]:
@@ -128,11 +131,40 @@ class Segment:
         """Go through the nodes with this call's sizes, and return what the shim should append."""
         if any(torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) for each in lists[0]):
             raise Refused(None, "it takes a tensor subclass")
+        capture, results = self._capture(lists)
+        self._plan_count += 1
+        if self._plan_count <= _PLANS_WITH_TWINS:
+            self._add_twins(capture, lists)
+        number = next(_identities)
+        try:
+            native, _known[number] = bundle_up(capture, results, number)
+        except Unplannable as error:
+            raise Refused(None, error) from None
+        _known.ops += len(capture.nodes)
+        return native
+
+    def _add_twins(self, capture: Capture, lists: Values) -> None:
+        examples = [self._placeholders[at].meta.get("val") for at in chain(*self._groups)]
+        templates = [node.plan.template for node in capture.nodes]
+        wanted = _TWINS if other_sizes.size_symbols(examples) else 0
+        for step in other_sizes.STEPS:
+            if not wanted:
+                return
+            try:
+                others = iter(other_sizes.arguments_at(examples, [*chain(*lists)], step))
+                twin, _ = self._capture([list(islice(others, len(each))) for each in lists])
+            except Exception:
+                continue  # the graph does not hold at that size
+            if [node.plan.template for node in twin.nodes] == templates:
+                wanted -= 1
+                for node, other in zip(capture.nodes, twin.nodes, strict=True):
+                    node.twins += ((other.plan, twin.offsets_of(other)),)
+
+    def _capture(self, lists: Values) -> tuple[Capture, list[Any]]:
         capture = Capture(lists[_TENSORS], lists[_HOST_TENSORS], _HOST_TENSORS)
         lists = [capture.inputs, capture.host_tensors, *lists[_NUMBERS:]]
-        values: dict[fx.Node, Any] = {}
-        for group, items in zip(self._groups, lists, strict=True):
-            values.update(zip(map(self._placeholders.__getitem__, group), items, strict=True))
+        placeholders = map(self._placeholders.__getitem__, chain(*self._groups))
+        values = dict(zip(placeholders, chain(*lists), strict=True))
         sources = {
             self._placeholders[index]: (_NUMBERS, item)
             for item, index in enumerate(self._groups[_NUMBERS])
@@ -152,13 +184,7 @@ class Segment:
             for each in node.all_input_nodes:
                 if last_user[each] is node:
                     del values[each]
-        number = next(_identities)
-        try:
-            native, _known[number] = bundle_up(capture, [*map(values.get, output.args[0])], number)
-        except Unplannable as error:
-            raise Refused(None, error) from None
-        _known.ops += len(capture.nodes)
-        return native
+        return capture, [values[node] for node in output.args[0]]
 
     def _record(
         self,

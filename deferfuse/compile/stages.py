@@ -17,6 +17,7 @@ from torch._ops import OperatorBase
 from deferfuse.compile import draws, nodes
 from deferfuse.compile.pacing import Role
 from deferfuse.compile.segments import Refused, Segment
+from deferfuse.ops.registry import aten
 from deferfuse.ops.schemas import Op
 from deferfuse.record import modes, startup
 from deferfuse.record.modes import EagerMode
@@ -26,6 +27,7 @@ from deferfuse.runtime.launcher import launcher
 
 _log = logging.getLogger("deferfuse.compile")
 _DRAWS = (draws.save_and_draw, draws.draw_again)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _kind(node: fx.Node) -> Hashable:
@@ -37,7 +39,8 @@ def _is_plain_python(node: fx.Node) -> bool:
     """Whether the node takes an item of a tuple, or works on sizes."""
     if isinstance(node.target, OperatorBase):
         return node.target in nodes.SIZE_QUERIES
-    return node.target not in _DRAWS
+    is_number = isinstance(node.meta.get("val"), _NUMBERS) and not nodes.operands(node)
+    return is_number or node.target in (operator.getitem, draws.words_of)
 
 
 def _is_host_work(node: fx.Node) -> bool:
@@ -52,7 +55,8 @@ def _is_host_work(node: fx.Node) -> bool:
 
 def _may_record(node: fx.Node) -> bool:
     if node.target not in _DRAWS:
-        if not isinstance(node.target, Op):
+        # An offset is no part of a signature.
+        if not isinstance(node.target, Op) or node.target is aten.sym_storage_offset.default:
             return False
         if not nodes.only_calls_ops(node.target) and operator_of(node.target).lowering is None:
             return False
@@ -88,8 +92,9 @@ class _Stage:
             return self._segment.run(arguments)
         except Refused as refusal:
             node = refusal.node
-            place = "A graph" if node is None else f"{node.target} at {nodes.user_line(node)}"
-            _log.info("%s runs outside the compiled node: %s", place, refusal)
+            _log.info(
+                "%s cannot be bundled: %s", "A graph" if node is None else node.target, refusal
+            )
             replacement = self._without(self._graph.nodes if node is None else [node])
         # If the call itself is bad, this raises its error, and the next call starts afresh.
         results = replacement(*arguments)
@@ -136,6 +141,7 @@ class _Splitter:
             self._copy(node)
             if node.op != "output":
                 self.has_loose_ops = True
+                _log.info("%s at %s is recorded by itself", node.target, nodes.user_line(node))
                 if (order := nodes.traced_order(node)) is not None:
                     arguments = self._copies[node], order
                     self._copies[node] = self.graph.call_function(nodes.in_order, arguments)

@@ -12,6 +12,14 @@ from deferfuse.compile import draws, nodes
 from deferfuse.compile.bounds import Bounds
 from deferfuse.compile.pacing import Role
 from deferfuse.compile.stages import split
+from deferfuse.distributed import scopes
+
+_COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
+
+
+def _with_collectives(is_spmd_safe: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    with scopes.compiled_graph(is_spmd_safe):
+        return function(*arguments)
 
 
 def _compile(role: Role, bounds: Bounds, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -21,6 +29,8 @@ def _compile(role: Role, bounds: Bounds, module: fx.GraphModule, inputs: Sequenc
     draws.use_device_generator(graph)
     nodes.upload_indices(graph)
     function, announce = split(graph, module, role), bounds.announcer(graph)
+    if any(str(node.target).startswith(_COLLECTIVES) for node in graph.nodes):
+        function = partial(_with_collectives, scopes.is_spmd_safe(module), function)
 
     def run(arguments: list[Any]) -> Any:
         if announce is not None:
