@@ -43,6 +43,8 @@ class Node:
     first_line: int
     # The ops of a bundle are not on the tape themselves. The first has the bundle's words there.
     tape_words: int | None = None
+    # In a compiled graph with dynamic sizes: its plan and offsets at some other sizes.
+    twins: tuple[tuple[Plan, Sequence[int]], ...] = ()
 
     @property
     def values(self) -> range:
@@ -97,6 +99,7 @@ class Bundle:
                 node.first_offset + offset,
                 node.first_line + line,
                 tape_words=0,
+                twins=node.twins,
             )
             for node in self.nodes
         ]
