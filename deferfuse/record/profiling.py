@@ -113,8 +113,8 @@ def _ops_by_line(recipe: Recipe, lines: list[str | None]) -> dict[str, list[str]
 
 
 def _launch(
-    original: Callable[..., None], self: Launcher, region: Region, recipe: Recipe, *rest: Any
-) -> None:
+    original: Callable[..., Any], self: Launcher, region: Region, recipe: Recipe, *rest: Any
+) -> Any:
     reason, lines = _cuts.pop(region.first, ("before the profile", []))
     if not recipe.program.nodes:
         return original(self, region, recipe, *rest)

@@ -32,12 +32,15 @@ def is_ready(buffer: Buffer) -> bool:
 
 def _unfinished(mark: Mark) -> list[Buffer]:
     """The buffers to wait for, newest first. The mark's region has been launched."""
-    recent, end = launcher.recent(), mark.region + ID_BLOCK
-    # If its results have been donated or dropped, only later launches show that it is done.
+    if mark.region < launcher.passed or not mark.region:
+        return []
+    recent, end = sorted(launcher.recent(), key=lambda pair: -pair[0]), mark.region + ID_BLOCK
+    busy = [(identity, buffer) for identity, buffer in recent if not is_ready(buffer)]
+    unfinished = [buffer for identity, buffer in busy if identity < end]
     if any(mark.region <= identity < end for identity, _ in recent):
-        recent = [(identity, buffer) for identity, buffer in recent if identity < end]
-    recent.sort(key=lambda pair: -pair[0])
-    return [buffer for _, buffer in recent if not is_ready(buffer)]
+        return unfinished
+    # Its results have been donated or dropped, so only a later launch can show that it is done.
+    return [buffer for identity, buffer in busy if identity >= end][-1:] + unfinished
 
 
 def _reach(mark: Mark) -> None:

@@ -268,21 +268,11 @@ class Kernel {
 
   void run() {
     ensure_active();
-    bool appended = C10_UNLIKELY(profiling.load(std::memory_order_relaxed)) ? record_in_profile() : record();
-    if (!appended || mode == kDeferAndFuse) return;
-    py::gil_scoped_acquire gil;
-    PyObject* result = PyObject_CallOneArg(after_op.ptr(), mode == kDebug ? Py_True : Py_False);
-    if (result == nullptr) throw py::error_already_set();
-    Py_DECREF(result);
-  }
-
- private:
-  // Returns false if Python ran the call itself.
-  bool record() {
-    while (!try_append()) {
+    bool observed = profiling.load(std::memory_order_relaxed);
+    while (!(C10_UNLIKELY(observed) ? try_append_in_profile() : try_append())) {
       py::gil_scoped_acquire gil;
       if (!plan) {
-        if (ask_python()) return false;
+        if (ask_python()) return;
       } else if (plan->checked && line < 0) {
         line = callbacks.attr("locate")().cast<int64_t>();
       } else {
@@ -291,13 +281,18 @@ class Kernel {
       }
     }
     push_results();
-    return true;
+    if (mode == kDeferAndFuse) return;
+    py::gil_scoped_acquire gil;
+    PyObject* result = PyObject_CallOneArg(after_op.ptr(), mode == kDebug ? Py_True : Py_False);
+    if (result == nullptr) throw py::error_already_set();
+    Py_DECREF(result);
   }
 
-  C10_NOINLINE bool record_in_profile() {
+ private:
+  C10_NOINLINE bool try_append_in_profile() {
     at::RecordFunction span(at::RecordScope::FUNCTION);
     if (span.isActive()) span.before("deferfuse::record");
-    if (!record()) return false;
+    if (!try_append()) return false;
     call_python("profiling.note_op", position);
     return true;
   }
