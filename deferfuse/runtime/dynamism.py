@@ -15,6 +15,7 @@ from deferfuse.bounds.forms import Form, Role
 from deferfuse.bounds.guess import at_other_lengths
 from deferfuse.bounds.ladder import Ladder
 from deferfuse.bounds.rules import SizeRules
+from deferfuse.bounds.twins import at_known_lengths
 from deferfuse.cache.key import wiring
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.fingerprint import fingerprint
@@ -148,8 +149,9 @@ class Dynamism:
 
     def _guessed(self, sighting: Sighting, hints: dict[int, Ladder]) -> Model | None:
         lengths = [size for size in hints if size > 1]
-        other = at_other_lengths(sighting.program, sighting.forms, lengths)
-        rules = SizeRules.fit([sighting.numbers, other], sighting.roles)
+        others = at_known_lengths(sighting.program, sighting.forms)
+        others = others or [at_other_lengths(sighting.program, sighting.forms, lengths)]
+        rules = SizeRules.fit([sighting.numbers, *others], sighting.roles)
         return rules and Model(rules, [sighting.numbers], hints)
 
     def _new_model(
