@@ -17,7 +17,7 @@ from jax._src import hardware_utils, xla_bridge
 
 from deferfuse import config
 from deferfuse.errors import DeviceUnavailableError
-from deferfuse.xla import chips, targets
+from deferfuse.xla import chips, slices, targets
 
 logger = logging.getLogger("deferfuse")
 
@@ -39,7 +39,10 @@ def _starting_backends(platform: str) -> Iterator[None]:
     if xla_bridge.backends_are_initialized():
         yield
     elif platform == "tpu":
-        with chips.loading_libtpu(chips.variables_for_one_chip()):
+        with (
+            config.overriding(slices.libtpu_variables()),
+            chips.loading_libtpu(chips.variables_for_one_chip()),
+        ):
             yield
     else:
         if chips.count() and not config.is_set("JAX_PLATFORMS"):
@@ -67,6 +70,7 @@ def _open(platform: str) -> Any:
 
 
 def _discover() -> tuple[str, Any]:
+    slices.check()
     chosen, chip_count = config.platform(), chips.count()
     if not chip_count:
         config.keep_libtpu_offline()
