@@ -29,6 +29,7 @@ TORCH_TPU = {
     **{name: ["device"] for name in ("synchronize", "set_device", "device", "get_rng_state")},
     **{name: ["device"] for name in ("get_device_name", "get_device_properties")},
     "pallas": None,
+    "topology_aware_mesh": ["mesh_shape"],
     "manual_seed": ["seed"],
     "manual_seed_all": ["seed"],
     "initial_seed": [],

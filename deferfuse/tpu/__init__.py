@@ -1,6 +1,7 @@
 """The `torch.tpu` module."""
 
 import sys
+from importlib import import_module
 from types import ModuleType
 
 from deferfuse import compile as _compile
@@ -25,6 +26,7 @@ from deferfuse.tpu.devices import (
     set_device,
     synchronize,
 )
+from deferfuse.tpu.distributed import topology_aware_mesh
 from deferfuse.tpu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -97,6 +99,7 @@ __all__ = [
     "set_stream",
     "stream",
     "synchronize",
+    "topology_aware_mesh",
 ]
 
 allow_excess_precision: bool
@@ -109,6 +112,10 @@ _is_in_bad_fork = _device.is_in_bad_fork
 
 
 class _Module(ModuleType):
+    def __reduce__(self) -> tuple[object, ...]:
+        """Ray pickles the modules that a function names, and knows only plain ones."""
+        return import_module, (__name__,)
+
     @property
     def eager_mode(self) -> EagerMode:
         """The mode that holds on this thread. Assigning to it sets the mode of every thread."""
