@@ -36,6 +36,7 @@ _SETTLED = {False: (16, 128), True: (256, 1024)}
 _DECLARATION_LIFE = 4
 # How many sizes before a growing loop was noticed it may have begun.
 _LEAD = 3
+UNEXPLAINED = "its sizes could not be analysed"
 
 
 @dataclass
@@ -193,6 +194,13 @@ class Dynamism:
         is_wanted = self.is_automatic or self._ladders
         if not is_wanted or not program.nodes or program.has_effect:
             return Recipe(region, graph, program)
+        try:
+            return self._choose(region, graph, program)
+        except Exception as error:
+            # Padding only saves compiles, so no program is lost over it.
+            return Recipe(region, graph, replace(program, remark=f"{UNEXPLAINED}: {error!r}"))
+
+    def _choose(self, region: Region, graph: Graph, program: Program) -> Recipe:
         sighting = self._sight(region, graph, program)
         family = self._families.get(sighting.structure) or _Family()
         hints = self._hints(sighting)

@@ -31,6 +31,7 @@ def _parse():
     add("--in-process", action="store_true", help="no workers, as a debugger needs")
     add("--plan-only", action="store_true", help="compare sizes, dtypes, strides and errors only")
     add("--large", action="store_true", help="infer every call's results as for a large call")
+    add("--padded", action="store_true", help="pad one size of each sample, where that can be")
     add("--json", type=Path, help="write every result to this file")
     add("--remarks", action="store_true", help="list the exceptions too, as Markdown")
     add("-v", "--verbose", action="store_true", help="show every failing sample")
@@ -65,7 +66,12 @@ def _tasks(patterns, dtypes):
 def main():
     options = _parse()
     settings = Settings(
-        options.checks, options.samples, options.seed, options.plan_only, options.large
+        options.checks,
+        options.samples,
+        options.seed,
+        options.plan_only,
+        options.large,
+        options.padded,
     )
     tasks = _tasks(options.entries, options.dtypes)
     tasks = samples.choose(tasks, options.choose, options.seed)
@@ -85,6 +91,8 @@ def main():
             print(f"PASSES {result.entry} {result.dtype}, but is in exceptions.toml", flush=True)
             surprises += 1
     print("", *report.summary(results), sep="\n")
+    if options.padded:
+        print(f"\n{sum(each.padded for each in results)} samples ran padded.")
     if options.remarks:
         print("", *report.remarks(results), sep="\n")
     if options.json:

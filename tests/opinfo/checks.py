@@ -8,6 +8,8 @@ import torch
 
 from deferfuse.errors import FallbackWarning
 from deferfuse.record import fallback
+from deferfuse.runtime.dynamism import UNEXPLAINED, dynamism
+from deferfuse.runtime.journal import journal
 from tests.opinfo import comparison, definedness, samples
 from tests.opinfo.comparison import Mismatch
 from tests.opinfo.samples import leaves, map_tensors, tensors
@@ -26,6 +28,8 @@ class Settings:
     plan_only: bool = False
     # Treat every call as a large one, whose results are inferred without running it at full size.
     large: bool = False
+    # Declare that one of each sample's sizes varies, so that it runs padded if it can.
+    padded: bool = False
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Result:
     fallbacks: dict = field(default_factory=dict)  # by check: the reason for each op
     notes: list = field(default_factory=list)  # how values were compared, if not one for one
     seconds: float = 0.0
+    padded: int = 0  # samples that ran with a bound
 
 
 # Each program takes a sample on some device. It returns the op's results, and other tensors
@@ -244,6 +249,22 @@ def _judge(trial, result, settings, alone):
     trial.actual = trial.error = None
 
 
+def _declare_a_size(sample):
+    dynamism.forget()
+    journal.clear()
+    sizes = [size for each in sample.tensors() for size in each.shape if size > 1]
+    if sizes:
+        size = sizes[sample.number % len(sizes)]
+        dynamism.declare(size, size + 3)
+
+
+def _count_padded(result):
+    programs = [each.program for each in journal.builds if each.outcome == "compiled"]
+    result.padded += any(each.bounds for each in programs)
+    for remark in (each.remark for each in programs if each.remark.startswith(UNEXPLAINED)):
+        result.failures.setdefault("values", []).append(remark)
+
+
 # Samples that share a region, and so one compile.
 _BATCH = 24
 
@@ -253,15 +274,20 @@ def run_entry(name, dtype_name, settings):
     with warnings.catch_warnings(action="ignore"):
         trials = list(_trials(entry, getattr(torch, dtype_name), settings))
         ordinary = [each for each in trials if each.check != "errors"]
-        size = 1 if settings.plan_only else _BATCH  # results that die at once are not compiled
+        # Results that die at once are not compiled, and a bound is declared for a whole region.
+        size = 1 if settings.plan_only or settings.padded else _BATCH
         batches = [ordinary[start : start + size] for start in range(0, len(ordinary), size)]
         batches += [[each] for each in trials if each.check == "errors"]
         with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
             for batch in batches:
                 for trial in batch:
+                    if settings.padded:
+                        _declare_a_size(trial.sample)
                     trial.record()
                 for trial in batch:
                     _judge(trial, result, settings, alone=len(batch) == 1)
+                if settings.padded:
+                    _count_padded(result)
         with contextlib.suppress(Exception):  # a deferred error was judged, and must not linger
             torch.tpu.synchronize()
     return result
