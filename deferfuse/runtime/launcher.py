@@ -199,6 +199,7 @@ class Launcher:
         """Move every value to another client's device, and forget what was loaded on the old."""
         with self.lock:
             self.synchronize()
+            self.pool.forget()
             buffers.use_device(device)
             for identity, buffer in list(self.buffers.items()):
                 try:
@@ -207,7 +208,6 @@ class Launcher:
                     self.ledger.failed[identity] = Fault.of(error)
                     del self.buffers[identity]
             self.book = RecipeBook()
-            self.pool.tier1.clear()
             self._plain.clear()
 
     def _request(self, region: Region) -> Job:

@@ -118,6 +118,12 @@ class Pool:
             journal.warn_if_habitual(job.build)
         return compiled
 
+    def forget(self) -> None:
+        """Drop every loaded executable, those that were foreseen included."""
+        wait([job.future for job in self._builds.values()])
+        self._builds.clear()
+        self.tier1.clear()
+
     def flush(self) -> None:
         """Before exit: let the compiles under way reach the shared tiers."""
         if self.tiers:
