@@ -136,7 +136,7 @@ def _count_by_inversion(first: Array, ratio: Callable[[Array], Array], seed: Arr
         return count + passes, mass, total + mass
 
     start = jnp.zeros_like(first), first, first
-    return lax.fori_loop(np.int32(1), np.int32(_MOST_COUNTED), step, start)[0]
+    return lax.fori_loop(jnp.int32(1), jnp.int32(_MOST_COUNTED), step, start)[0]
 
 
 def _log_poisson(count: Array, mean: Array, excess: Array) -> Array:

@@ -8,6 +8,12 @@ from jax import lax
 from jax._src import core
 from jax._src.interpreters import mlir
 
+OPTIONS: dict[str, bool | int | str] = {
+    # It follows every path through the generator's rounds when random numbers feed a loop, as in
+    # `multinomial`, and never ends.
+    "xla_disable_hlo_passes": "while-loop-fusible-sinking",
+}
+
 # Their rules count in Python's default integer, which is 64 bits wide while deferfuse lowers.
 _COUNTING = (
     lax.scan_p,
