@@ -23,6 +23,7 @@ from deferfuse.ops.schemas import Op
 from deferfuse.record.recorder import unobserved
 from deferfuse.record.signature import storage_id
 from deferfuse.record.transfers import DEVICE, shim
+from deferfuse.runtime.launcher import launcher
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -166,6 +167,9 @@ class Calls:
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> Work:
         self._check_rank("broadcast", root)
         with self._call("broadcast", tensors):
+            # What a receiver held is read too, so a failed value would stay failed.
+            for tensor in tensors if launcher.ledger.failed and root != self.position else ():
+                tensor.zero_()
             self._run(ops.BROADCAST, tensors, None, root)
         return self._work(tensors)
 

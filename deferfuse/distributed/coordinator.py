@@ -108,8 +108,10 @@ class Coordinator:
             while (line := await reader.readline()).endswith(b"\n"):
                 kind, *fields = json.loads(line)
                 getattr(self, f"on_{kind}")(rank, *fields)
-        except OSError:
+        except ConnectionError:
             pass
+        except Exception as error:
+            self.announce("trouble", repr(error))
         finally:
             del self.writers[rank]
             self.on_leave(rank, "died")

@@ -90,6 +90,7 @@ class Link:
         self.gone: dict[int, tuple[str, float]] = {}  # how and when, in the order of going
         self.matches: deque[tuple[int, int, str]] = deque()  # a post, its peer, the peer's type
         self.is_open = True
+        self._trouble: str | None = None
         self._on_connect = on_connect
         self._replies: dict[tuple[str, Any], Any] = {}
         self._sending = threading.Lock()
@@ -112,6 +113,8 @@ class Link:
                         self._on_connect(subject)
                     elif kind == "gone":
                         self.gone[subject] = rest[0], time.monotonic()
+                    elif kind == "trouble":
+                        self._trouble = f"the coordinator failed: {subject}"
                     elif kind == "matched":
                         self.matches.append((subject, rest[0], rest[1]))
                     else:
@@ -138,6 +141,8 @@ class Link:
 
     def loss(self, ranks: Iterable[int]) -> str | None:
         """Why these ranks can no longer work together, if so."""
+        if self._trouble is not None:
+            return self._trouble
         gone = dict(self.gone)
         lost = [rank for rank in gone if rank in ranks and rank != self.rank]
         if not lost:

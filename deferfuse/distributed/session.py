@@ -62,6 +62,7 @@ class Session:
         """The scope of one call's ops, which are launched as this thread's mode demands."""
         mode = modes.current_mode()
         self.flights.check(ranks)
+        self._report_escape()
         if (loss := self.link.loss(ranks)) is not None:
             raise DistBackendError(f"tpu_dist: {name} cannot run, because {loss}.")
         with launcher.lock, unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
@@ -71,6 +72,15 @@ class Session:
         if mode is _DEBUG:
             self.wait(ranks)
             launcher.synchronize()
+
+    def _report_escape(self) -> None:
+        """Perhaps only another rank reads results, and it cannot know that they are wrong."""
+        fault, launcher.ledger.escaped = launcher.ledger.escaped, None
+        if fault is not None:
+            raise DistBackendError(
+                f"{fault.message}\ntpu_dist: a collective has taken values that depend on it to "
+                "other ranks. Set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the call."
+            )
 
     def record(self, policy: Policy, fuses: bool, op: Op, *arguments: Any) -> None:
         """Call this inside `recording`."""
@@ -131,7 +141,10 @@ class Session:
         """Run all that was called, and raise any failure that the program has not yet heard of."""
         self.flush()
         self.mail.finish()
-        self.flights.settle(float("inf"))
+        if self.flights.settle(float("inf")):
+            with launcher.lock:
+                launcher.ledger.settle()
+            self._report_escape()
         if (message := self.flights.unreported) is not None:
             raise DistBackendError(message)
 

@@ -17,6 +17,7 @@ from torch.distributed import DistBackendError
 from deferfuse import config
 from deferfuse.distributed import addresses
 from deferfuse.distributed.link import FAILED, HEARTBEAT_SECONDS, LEFT, Link
+from deferfuse.errors import ConfigurationError
 from deferfuse.record import device
 
 if TYPE_CHECKING:
@@ -64,7 +65,11 @@ class World:
             from deferfuse.xla import cluster
 
             # PjRt's own waits are short, and deaf to a death.
-            self.link.meet(self.everyone, None, self.seconds, _CONNECTING, room="start")
+            stages = self.link.meet(self.everyone, self.stage, self.seconds, _CONNECTING, "start")
+            if len(set(stages)) > 1:
+                raise ConfigurationError(
+                    f"TORCH_TPU_SPMD_HANDSHAKE_STAGE must be the same on every rank: {stages}."
+                )
             size = len(self.names)
             connection = cluster.connect(address, self.host, self.rank, size, HEARTBEAT_SECONDS)
             own = connection.device.id

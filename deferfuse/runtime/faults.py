@@ -83,6 +83,7 @@ class Ledger:
         self.failed: dict[int, Fault] = {}
         self.unsettled: deque[_Launch] = deque()
         self.latest: Fault | None = None  # the first fault of the last launch that had its own
+        self.escaped: Fault | None = None  # of a value that a collective took to other ranks
 
     def follow(
         self, region: Region, recipe: Recipe, checks: Sequence[Check], flags: Buffer | None
@@ -135,6 +136,8 @@ class Ledger:
             if each in self.failed
         }
         for index, node in enumerate(recipe.program.nodes):
+            if node.plan.has_effect and recipe.program.ranks and self.escaped is None:
+                self.escaped = next(filter(None, map(faults.get, node.operands)), None)
             for value, reads in zip(node.values, node.plan.flows, strict=True):
                 # An inherited fault comes first: it may be what made this op's own check fail.
                 causes = [faults.get(node.operands[read]) for read in reads] + [raised.get(index)]

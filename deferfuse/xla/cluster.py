@@ -8,8 +8,10 @@ from typing import Any
 
 from jax._src.lib import _jax, xla_client
 
+from deferfuse import config
 from deferfuse.xla import client
 
+_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 _devices: list[Any] = []
 
 
@@ -45,10 +47,13 @@ def polite_threads() -> Iterator[None]:
 
 def connect(address: str, host: str, rank: int, size: int, heartbeat: int) -> Connection:
     """Every process calls this at about the same time. The one in use is not yet replaced."""
-    service = _jax.get_distributed_runtime_client(
-        address, rank, heartbeat_timeout=heartbeat, shutdown_on_destruction=False
-    )
-    service.connect()
+    # gRPC would ask a web proxy for the coordinator, even on loopback.
+    direct = {"no_grpc_proxy": address.rpartition(":")[0].strip("[]")}
+    with config.defaults(direct if config.is_set(*_PROXIES) else {}):
+        service = _jax.get_distributed_runtime_client(
+            address, rank, heartbeat_timeout=heartbeat, shutdown_on_destruction=False
+        )
+        service.connect()
     if client.platform() == "tpu":
         # libtpu has joined the slice already, by its own variables.
         return Connection(client.device(), service)

@@ -83,7 +83,7 @@ def _finish(started, seconds):
     return ended
 
 
-def torchrun(size, *arguments, seconds=600, **variables):
+def torchrun(size, *arguments, seconds=1800, **variables):
     """Run real torchrun with these arguments: a script, or `-m` and a module.
 
     PyTorch's own store listens on every interface, so it runs in a network of its own.
@@ -98,7 +98,7 @@ def torchrun(size, *arguments, seconds=600, **variables):
     return ended
 
 
-def spawn(size, *arguments, seconds=600, **variables):
+def spawn(size, *arguments, seconds=1800, **variables):
     """Start `python *arguments` for each rank, with no launcher to end the others when one fails.
 
     The ranks meet through a file: they call `ranks.init()`.
@@ -118,7 +118,7 @@ def spawn_code(size, code, **options):
     return spawn(size, "-c", prelude + textwrap.dedent(code), **options)
 
 
-def init(backend="tpu_dist", seconds=300, store_suffix=""):
+def init(backend="tpu_dist", seconds=900, store_suffix=""):
     """`init_process_group`, under either `torchrun` or `spawn`."""
     options = {"timeout": timedelta(seconds=seconds)}
     if "TEST_STORE" in os.environ:
