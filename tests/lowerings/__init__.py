@@ -1,0 +1,1 @@
+"""Compiles every lowering with the TPU compiler: `python -m tests.lowerings`."""

@@ -1,0 +1,156 @@
+"""Calls that reach the lowerings that no OpInfo sample does. Each takes a dtype."""
+
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import deferfuse
+
+aten = torch.ops.aten
+
+
+def _new(dtype, *shape, gradient=False):
+    tensor = torch.ones(shape, dtype=dtype).to("tpu")
+    return tensor.requires_grad_(gradient and dtype.is_floating_point)
+
+
+def _both_ways(function, *shapes):
+    def call(dtype):
+        result = function(*(_new(dtype, *shape, gradient=True) for shape in shapes))
+        if result.requires_grad:
+            result.backward(torch.empty_like(result))
+
+    return call
+
+
+def _forward(function, *shapes):
+    return lambda dtype: function(*(_new(dtype, *shape) for shape in shapes))
+
+
+def _layer(kind, *shape):
+    def call(dtype):
+        result = kind(8, 8).to("tpu", dtype)(_new(dtype, *shape))
+        (result[0] if isinstance(result, tuple) else result).sum().backward()
+
+    return call
+
+
+def _optimizer(name, lists, **options):
+    def call(dtype):
+        tensors = [[_new(dtype, 6, 8)] for _ in range(lists)]
+        steps = [] if name == "sgd" else [[_new(torch.float32)]]
+        update = getattr(torch, f"_fused_{name}_")
+        update(*tensors, *steps, lr=0.1, weight_decay=0.1, maximize=False, **options)
+
+    return call
+
+
+def _indices(*shape):
+    return torch.zeros(shape, dtype=torch.int64).to("tpu")
+
+
+def _bag_gradient(gradient):
+    bags = [_indices(size) for size in (5, 5, 4, 4)]
+    return aten._embedding_bag_dense_backward(gradient, *bags, 9, False, 0, None)
+
+
+def _float8_product(dtype):
+    left, right = (_new(torch.float8_e4m3fn, 16, 16) for _ in range(2))
+    scale = _new(torch.float32)
+    return torch._scaled_mm(left, right.T, scale, scale, out_dtype=dtype)
+
+
+def _filled_in_a_block(dtype):
+    prototype = torch.ones((), dtype=dtype)
+    with deferfuse.defer_and_fuse():
+        prototype.new_full(_MATRIX, 1)
+
+
+def _moving_offsets(dtype):
+    """Views that are read and written through a gather and a scatter."""
+    tensor = _new(dtype, 40)
+    tensor.as_strided((4, 3), (2, 3), 1).add_(tensor.as_strided((4, 3), (3, 2), 20).clone())
+
+
+_MATRIX, _IMAGES, _INT8 = (6, 8), (2, 3, 8, 8), partial(_new, torch.int8)
+_ADAM = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": True}
+_SGD = {"momentum": 0.9, "dampening": 0.0, "nesterov": True, "is_first_step": False}
+
+EXTRAS = {
+    "add_relu": _forward(torch._add_relu, _MATRIX, _MATRIX),
+    "addmm_activation": _forward(torch._addmm_activation, (6,), _MATRIX, (8, 6)),
+    "batch_norm_inference": _forward(
+        lambda x, y: aten._native_batch_norm_legit_no_training(x, y, y, y, y, 0.1, 1e-5),
+        *(_IMAGES, (3,)),
+    ),
+    "batch_norm_update_stats": _forward(
+        lambda x, y, z: torch.batch_norm_update_stats(x, y, z, 0.1), _IMAGES, (3,), (3,)
+    ),
+    "bernoulli_each": _forward(lambda x: x.bernoulli_(_new(torch.float32, 8)), _MATRIX),
+    "binomial": _forward(torch.binomial, _MATRIX, _MATRIX),
+    "conv_tbc": _both_ways(torch.conv_tbc, (7, 2, 3), (3, 3, 4), (4,)),
+    "dirichlet": _forward(torch._sample_dirichlet, _MATRIX),
+    "dirichlet_grad": _forward(torch._dirichlet_grad, _MATRIX, _MATRIX, _MATRIX),
+    "embedding_bag_backward": _forward(_bag_gradient, (4, 8)),
+    "embedding_renorm": _forward(lambda x: torch.embedding_renorm_(x, _indices(3), 1, 2), _MATRIX),
+    "fake_quantize": _both_ways(
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255), _MATRIX
+    ),
+    "fake_quantize_tensors": _forward(
+        lambda x: torch.fake_quantize_per_tensor_affine(
+            x, _new(torch.float32, 1), _new(torch.int32, 1), 0, 255
+        ),
+        _MATRIX,
+    ),
+    "fake_quantize_channels": _forward(
+        lambda x: torch.fake_quantize_per_channel_affine(
+            x, _new(torch.float32, 6), _new(torch.int32, 6), 0, 0, 255
+        ),
+        _MATRIX,
+    ),
+    "float8_product": _float8_product,
+    "foreach_norm": _forward(lambda x: torch._foreach_norm([x]), _MATRIX),
+    "foreach_powsum": _forward(lambda x: torch._foreach_powsum([x]), _MATRIX),
+    "fused_adagrad": _optimizer("adagrad", 3, lr_decay=0.1, eps=1e-8),
+    "fused_adam": _optimizer("adam", 5, **_ADAM),
+    "fused_adamw": _optimizer("adamw", 5, **_ADAM),
+    "fused_sgd": _optimizer("sgd", 3, **_SGD),
+    "gamma": _both_ways(torch._standard_gamma, _MATRIX),
+    "glu_jvp": _forward(lambda x, y: aten.glu_jvp(x, y, y, 1), (6, 4), _MATRIX),
+    "gru": _layer(nn.GRU, 5, 2, 8),
+    "gru_cell": _layer(nn.GRUCell, 2, 8),
+    "int8_product": lambda dtype: torch._int_mm(_INT8(32, 8), _INT8(8, 8)),
+    "int8_weights": _forward(
+        lambda x, scales: torch._weight_int8pack_mm(x, _INT8(8, 16), scales), (6, 16), (8,)
+    ),
+    "interleaved_views": _moving_offsets,
+    "loss_scale": _forward(
+        lambda x, y: torch._amp_update_scale_(x, _new(torch.int32, 1), y, 2.0, 0.5, 9), (1,), (1,)
+    ),
+    "lstm": _layer(nn.LSTM, 5, 2, 8),
+    "lstm_cell": _layer(nn.LSTMCell, 2, 8),
+    "masked_softmax": _both_ways(
+        lambda x: torch._masked_softmax(x, _new(torch.bool, *_MATRIX), 1, 2), _MATRIX
+    ),
+    "multinomial_with_replacement": _forward(lambda x: x.multinomial(3, True), _MATRIX),
+    "new_full": _filled_in_a_block,
+    "poisson": _forward(torch.poisson, _MATRIX),
+    "polygamma_": _forward(lambda x: x.polygamma_(2), _MATRIX),
+    "powsum": _forward(lambda x: aten.linalg__powsum(x, 3), _MATRIX),
+    "random": _forward(lambda x: x.random_(), _MATRIX),
+    "random_below": _forward(lambda x: x.random_(2), _MATRIX),
+    "randperm": lambda dtype: torch.randperm(50, dtype=dtype, device="tpu"),
+    "unscale": _forward(
+        lambda x, y, z: torch._amp_foreach_non_finite_check_and_unscale_([x], y, z),
+        *(_MATRIX, (1,), (1,)),
+    ),
+    "weight_norm": _both_ways(torch._weight_norm, _MATRIX, (6, 1)),
+    **{
+        f"antialiased_{mode}": _both_ways(
+            partial(functional.interpolate, size=5, mode=mode, antialias=True), _IMAGES
+        )
+        for mode in ("bicubic", "lanczos")
+    },
+}
