@@ -16,6 +16,7 @@ from deferfuse.xla import buffers, client, cluster, cpu_backend, sparse_cores, t
 Module = Any
 Options = Mapping[str, bool | int | str]
 
+_OPTIONS = {"cpu": cpu_backend.OPTIONS, "tpu": tpu_backend.OPTIONS}
 _LOWERING_PARAMETERS = {
     "cpu": cpu_backend.LOWERING_PARAMETERS,
     "tpu": tpu_backend.LOWERING_PARAMETERS,
@@ -26,7 +27,7 @@ _consume = _jax.ExecuteResults.consume_with_handlers
 def default_options() -> Options:
     # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
     options = {"xla_allow_excess_precision": False}
-    return {**options, **cpu_backend.OPTIONS} if client.platform() == "cpu" else options
+    return {**options, **_OPTIONS.get(client.platform(), {})}
 
 
 def lower(
