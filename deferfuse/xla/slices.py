@@ -82,6 +82,11 @@ class Slice:
     def size(self) -> int | None:
         return math.prod(self.topology) if self.topology else len(self.addresses) or None
 
+    @property
+    def is_lone(self) -> bool:
+        """Off a TPU the launcher describes one device, and a job of any size may follow."""
+        return bool(self.topology) and len(self.addresses) == 1
+
     def require_size(self, size: int, source: str) -> None:
         if self.topology and self.size != size:
             claim = f"{TOPOLOGY}={format_topology(self.topology)} has {self.size} devices"
@@ -113,9 +118,7 @@ def _world_size() -> int | None:
 def check(world_size: int | None = None) -> None:
     """Raise if the variables are malformed, or describe another number of processes."""
     found = read()
-    # Off a TPU the launcher has no chips to count. It describes one, and any job may follow.
-    is_lone = bool(found.topology) and len(found.addresses) == 1
-    if found.size is not None and not is_lone and (size := world_size or _world_size()):
+    if found.size is not None and not found.is_lone and (size := world_size or _world_size()):
         found.require_size(size, f"WORLD_SIZE is {size}")
 
 

@@ -11,7 +11,7 @@ from deferfuse.errors import ConfigurationError
 from deferfuse.xla import slices
 from deferfuse.xla.slices import ADDRESSES, TOPOLOGY, Topology
 
-# Each host works out the list for itself, so ports cannot be picked by trying them.
+# Where each host or worker works out the list for itself, ports cannot be picked by trying them.
 _FIRST_PORT = 8476
 _MASTER_PORT = 29500
 _HOST_NUMBERS = ("NODE_RANK", "JOB_COMPLETION_INDEX", "TPU_WORKER_ID")
@@ -86,6 +86,8 @@ def _topology(given: Mapping[str, str], size: int, generation: str) -> Topology:
 def _rendezvous(given: Mapping[str, str], hosts: list[str]) -> dict[str, object]:
     """What torchrun must be told when there are several hosts."""
     name = next((each for each in _HOST_NUMBERS if each in given), None)
+    if name is None and ADDRESSES in given:
+        return {}  # whoever listed the addresses has a launcher of their own
     if name is None:
         raise ConfigurationError(
             f"The job has {len(hosts)} hosts. Set {', '.join(_HOST_NUMBERS[:-1])} or "
@@ -99,12 +101,20 @@ def _rendezvous(given: Mapping[str, str], hosts: list[str]) -> dict[str, object]
     }
 
 
+def _given(nproc_per_node: int | None) -> tuple[dict[str, str], slices.Slice]:
+    given, found = config.launch_variables(), slices.read()
+    if not found.is_lone or nproc_per_node in (None, 1) or slices.attached_chips()[0]:
+        return given, found
+    replaced = (TOPOLOGY, ADDRESSES, "WORLD_SIZE")
+    return {name: given[name] for name in given if name not in replaced}, slices.Slice((), ())
+
+
 def variables(nnodes: int | None, nproc_per_node: int | None) -> dict[str, str]:
     """The job's variables. Each value is written anew from what was checked."""
     for name, count in (("nnodes", nnodes), ("nproc_per_node", nproc_per_node)):
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{name} must be a positive integer, but got {count!r}.")
-    given, found = config.launch_variables(), slices.read()
+    given, found = _given(nproc_per_node)
     hosts = _hosts(given, found.addresses, nnodes or _number(given, "NNODES", 1))
     attached, generation = slices.attached_chips()
     stated = _number(given, "WORLD_SIZE", 1)
@@ -126,7 +136,8 @@ def variables(nnodes: int | None, nproc_per_node: int | None) -> dict[str, str]:
         )
     addresses = found.addresses
     if not addresses:
-        ports = range(_FIRST_PORT, _FIRST_PORT + local) if len(hosts) > 1 else _free_ports(local)
+        is_repeated = len(hosts) > 1 or "RANK" in given
+        ports = range(_FIRST_PORT, _FIRST_PORT + local) if is_repeated else _free_ports(local)
         addresses = tuple(f"{host}:{port}" for host in hosts for port in ports)
     decided = {
         TOPOLOGY: slices.format_topology(found.topology or _topology(given, size, generation)),
@@ -142,5 +153,5 @@ def set_tpu_launch_env(*, nnodes: int | None = None, nproc_per_node: int | None 
 
     Call it in the process that starts the workers. It does not open the device.
     """
-    decided, given = variables(nnodes, nproc_per_node), config.launch_variables()
+    decided, (given, _) = variables(nnodes, nproc_per_node), _given(nproc_per_node)
     config.export({name: value for name, value in decided.items() if name not in given})
