@@ -9,10 +9,10 @@ from deferfuse.record import device as registration
 from deferfuse.record.context import HIGH_PRIORITY, PIN_BITS, PINS
 from deferfuse.tpu.devices import Device, check_device
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 
 
-def _checked(value: Any, kind: type) -> Any:
+def _checked(value: Any, kind: type[torch.Stream] | type[torch.Event]) -> Any:
     """PyTorch's own methods take any object for a stream or an event, and may crash on it."""
     if not isinstance(value, kind):
         raise TypeError(f"Expected a torch.{kind.__name__}, but got {type(value).__name__}.")
