@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import deferfuse
 from tests.support import assert_matches_cpu
 
 
@@ -71,3 +72,28 @@ def test_regrouping_pooled_embeddings_and_its_gradient(fused, torchrec):
         return groups, torch.autograd.grad(groups[0].square().sum() + groups[1].sum(), values)
 
     assert_matches_cpu(program)
+
+
+def test_bags_whose_lengths_vary_stop_compiling(fused, torchrec):
+    keys, compiles = ["a", "b", "c"], []
+
+    def program(device):
+        tables = [
+            torchrec.EmbeddingBagConfig(20, 4, name=key, feature_names=[key], pooling=pooling)
+            for key, pooling in zip(keys, [*torchrec.PoolingType][:2] * 2, strict=False)
+        ]
+        model, losses = torchrec.EmbeddingBagCollection(tables).to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(16):
+            lengths = torch.randint(7, (3 * 16,))
+            ids = torch.randint(20, (int(lengths.sum()),))
+            features = torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths).sync()
+            losses.append(model(features.to(torch.device(device))).values().square().mean())
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+            compiles.append(deferfuse.stats().compiles)
+        return losses, model.state_dict()
+
+    assert_matches_cpu(program)
+    assert compiles[-8] == compiles[-1], deferfuse.explain()
