@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import runpy
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ TORCH_TPU = {
     **{name: ["device"] for name in ("synchronize", "set_device", "device", "get_rng_state")},
     **{name: ["device"] for name in ("get_device_name", "get_device_properties")},
     "pallas": None,
+    "distributed": None,
     "topology_aware_mesh": ["mesh_shape"],
     "manual_seed": ["seed"],
     "manual_seed_all": ["seed"],
@@ -72,14 +74,37 @@ def test_the_counts_and_the_variables():
     assert set(re.findall(r'"((?:TORCH_TPU|DEFERFUSE)_\w+)"', source)) == documented("Variables")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/modes.md", "docs/debugging.md"])
+def test_the_submodules():
+    assert torch.tpu.pallas.__all__ == ["jax_op"]
+    assert torch.tpu.compiler.__all__ == ["custom_compiler_options"]
+    names = {"set_tpu_launch_env", "spmd_safe", "topology_aware_mesh"}
+    assert set(torch.tpu.distributed.__all__) == names
+
+
+# The one page's code is a lowering, and tests/distributed runs the other's in a process group.
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name not in ("architecture.md", "distributed.md")
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     # The README changes the global mode, and this puts it back.
     monkeypatch.setattr(torch.tpu, "eager_mode", torch.tpu.eager_mode)
-    exec("\n".join(blocks), {})
-    assert deferfuse.stats().launches and not deferfuse.stats().fallbacks
+    script = tmp_path / "page.py"  # kernels and Dynamo read their functions' source
+    script.write_text("\n".join(blocks))
+    runpy.run_path(str(script))
+    assert deferfuse.stats().recorded_ops and not deferfuse.stats().fallbacks
+
+
+def test_the_readme_lists_every_page():
+    assert all(
+        f"(docs/{page.name})" in (ROOT / "README.md").read_text() for page in ROOT.glob("docs/*.md")
+    )
 
 
 def test_links_lead_somewhere():
