@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from transformers.trainer_callback import TrainerCallback, TrainerState
+from transformers.trainer_callback import TrainerCallback
 
 from deferfuse.record.device import NAME
 
@@ -26,11 +26,11 @@ class TpuCallback(TrainerCallback):
         if args.device.type == NAME and args.eval_accumulation_steps is None:
             args.eval_accumulation_steps = 1
 
-    def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         saved = state.stateful_callbacks.get(_KEY) if state.global_step else None
         self._resumed = saved if args.device.type == NAME else None
 
-    def on_step_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         """By now the Trainer has skipped the batches that it had seen, and evaluated if asked."""
         saved, self._resumed = self._resumed, None
         if saved is not None:
@@ -40,7 +40,7 @@ class TpuCallback(TrainerCallback):
                 generator.manual_seed(saved["seed"])
             generator.set_offset(saved["draws"])
 
-    def _note(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+    def _note(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         """One of these events comes last before each checkpoint."""
         if args.device.type == NAME and self._resumed is None:
             (generator,) = torch.get_device_module(NAME).default_generators

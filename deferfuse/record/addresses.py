@@ -29,7 +29,7 @@ def remember_slices() -> None:
             vars(part)[_WHOLE] = whole, start + index.indices(storage.nbytes())[0]
         return part
 
-    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign]
 
 
 def export_through_dlpack() -> None:
