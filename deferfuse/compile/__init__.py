@@ -46,7 +46,7 @@ def backend(
     """What `torch.compile(backend="tpu")` calls. A graph with no `tpu` tensor runs as it is."""
     _check_settings(mode, options)
     if not _uses_device(module, inputs):
-        return module.forward  # type: ignore[no-any-return]
+        return module.forward
     from torch.utils._python_dispatch import _disable_current_modes
 
     with _disable_current_modes():

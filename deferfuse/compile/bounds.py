@@ -13,6 +13,14 @@ from deferfuse.runtime import dynamism
 _MOST_SEEN = 4096
 
 
+def _allow_static(frame: Any, source: Any, axis: int) -> None:
+    """Dynamo makes sizes 0 and 1 static, and would then say that their mark was violated."""
+    for tracked in frame.output.tracked_fakes:
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None)
+        if tracked.source == source and constraints:
+            constraints[axis] = None
+
+
 class Bounds:
     """The symbols that stand for the sizes of one Dynamo graph's inputs."""
 
@@ -39,6 +47,8 @@ class Bounds:
         for marked in getattr(tensor, "_dynamo_dynamic_range", ()):
             if marked.dim == axis:
                 declared[place] = marked.max if isinstance(marked.max, int) else None
+                if isinstance(marked.min, int) and marked.min <= tensor.shape[axis] <= 1:
+                    _allow_static(frame, source, axis)
         bound: int | None = declared.get(place)
         if bound is not None and tensor.shape[axis] > bound:
             raise ValueError(

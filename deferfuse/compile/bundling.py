@@ -31,8 +31,10 @@ class SavedDraw:
     count: int
 
 
-def _viewer(like: torch.Tensor, dtype: torch.dtype) -> Callable[[torch.Tensor, int], torch.Tensor]:
-    """Makes a view with the layout of `like`, from a tensor of `dtype` and a storage offset."""
+def _viewer(
+    like: torch.Tensor, dtype: torch.dtype | None
+) -> Callable[[torch.Tensor, int], torch.Tensor]:
+    """Makes a view laid out as `like` at an offset of a tensor, which may have a known `dtype`."""
     shape, strides = tuple(like.shape), like.stride()
     if like.dtype == dtype and not like.is_conj() and not like.is_neg():
         return lambda tensor, offset: tensor.as_strided(shape, strides, offset)
@@ -110,7 +112,7 @@ class Outputs:
         return results
 
 
-def _mark_updates(nodes: Sequence[Node], updates: Sequence[tuple[int, int]]) -> None:
+def _mark_updates(nodes: Sequence[Node], updates: Sequence[tuple[int, Any]]) -> None:
     """For each input and its new value, mark the ops between as updating it in place.
 
     Liveness then gives the new value that input's buffer. Any other would cost XLA a copy.

@@ -273,10 +273,10 @@ class Capture(TorchDispatchMode):
             value = call.values[slot.argument]
             value = value if slot.item < 0 else value[slot.item]
             source = numbers.get((slot.argument, slot.item)) or self._sources.get(id(value))
-            fixed = source is None
-            self.slots.append(
-                (0, _word(slot, call.values), _FIXED) if fixed else (*source, slot.kind)
-            )
+            if source is None:
+                self.slots.append((0, _word(slot, call.values), _FIXED))
+            else:
+                self.slots.append((*source, slot.kind))
         if not made.plan.random:
             return
         if self.seed is None:

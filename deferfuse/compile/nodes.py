@@ -73,7 +73,7 @@ def traced_order(node: fx.Node) -> Order:
     """The layout that the views further down the graph were traced for."""
     if not is_builtin(node.target):
         return None
-    operator = operator_of(node.target)  # type: ignore[arg-type]
+    operator = operator_of(node.target)
     return None if operator.metadata_only or operator.written else _order(node.meta.get("val"))
 
 

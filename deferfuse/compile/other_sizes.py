@@ -26,7 +26,9 @@ def _numbers(value: Any) -> list[Any]:
 
 
 def size_symbols(examples: Sequence[Any]) -> list[Any]:
-    sizes = (size for each in examples if isinstance(each, torch.Tensor) for size in each.shape)
+    sizes: Any = (
+        size for each in examples if isinstance(each, torch.Tensor) for size in each.shape
+    )
     found = (size.node.expr.free_symbols for size in sizes if isinstance(size, torch.SymInt))
     return sorted(set().union(*found), key=str)
 

@@ -19,6 +19,7 @@ from deferfuse.record.modes import EagerMode
 from deferfuse.record.operators import Values, operator_of
 from deferfuse.record.recorder import Recorder
 from deferfuse.record.steps import Unplannable
+from deferfuse.runtime.plans import Generations
 
 # The arguments that a plan's slots can name, and their order.
 _TENSORS, _HOST_TENSORS, _NUMBERS, _STATIC = range(4)
@@ -35,6 +36,7 @@ _MOST_BUNDLED_OPS = 250_000
 _PLANS_WITH_TWINS, _TWINS = 3, 2
 
 _identities = count()
+_known: Generations[Outputs] = Generations()  # by the number that a call returns
 _segments: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
 
 
@@ -46,28 +48,10 @@ class Refused(Exception):
         self.node = node
 
 
-class _Known(dict[int, Outputs]):
-    """By the number that a call returns. As with plans, a call under way may need an older one."""
-
-    def __init__(self) -> None:
-        self.ops = 0
-        self._older: dict[int, Outputs] = {}
-
-    def __missing__(self, number: int) -> Outputs:
-        return self._older[number]
-
-    def start_generation(self) -> None:
-        self._older, self.ops = dict(self), 0
-        self.clear()
-
-
-_known = _Known()
-
-
 def _number_places(node: fx.Node) -> Iterator[tuple[Any, tuple[int, int]]]:
     """The node's arguments that its plan reads at each call, and where a slot finds them."""
     if takes_numbers(node.target):
-        operator = operator_of(node.target)  # type: ignore[arg-type]
+        operator = operator_of(node.target)
         for argument, value in enumerate(operator.bind(node.args, node.kwargs)):
             if operator.varying[argument]:
                 items = enumerate(value) if isinstance(value, list | tuple) else [(-1, value)]
@@ -140,7 +124,6 @@ class Segment:
             native, _known[number] = bundle_up(capture, results, number)
         except Unplannable as error:
             raise Refused(None, error) from None
-        _known.ops += len(capture.nodes)
         return native
 
     def _add_twins(self, capture: Capture, lists: Values) -> None:
@@ -197,7 +180,8 @@ class Segment:
             self._details[node] = nodes.user_line(node), nodes.traced_order(node)
         capture.line, order = self._details[node]
         target: Any = node.target
-        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), value_of)
+        arguments: Any = fx.node.map_arg(node.args, value_of)
+        keywords: Any = fx.node.map_arg(node.kwargs, value_of)
         if target is draws.save_and_draw:
             return SavedDraw(capture.draws), capture.call(arguments[0], arguments[1:], keywords)
         if target is draws.draw_again:
@@ -218,7 +202,7 @@ class Segment:
 
 
 def _plan(values: Values) -> Any:
-    if _known.ops > _MOST_BUNDLED_OPS:
+    if sum(len(each.bundle.nodes) for each in list(_known.values())) > _MOST_BUNDLED_OPS:
         Recorder.forget()
     *lists, identity = values
     return _segments[identity].plan(lists)

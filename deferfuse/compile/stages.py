@@ -6,7 +6,7 @@ Only what must see the device's results, such as a read or a fallback, comes bet
 
 import logging
 import operator
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ class _Stage:
         self._replacement: Callable[..., Any] | None = None
         self._op_by_op: Callable[..., Any] | None = None
 
-    def _without(self, refused: Collection[fx.Node]) -> Callable[..., Any]:
+    def _without(self, refused: Iterable[fx.Node]) -> Callable[..., Any]:
         kinds = {*self._refused, *map(_kind, refused)}
         return split(self._graph, torch.nn.Module(), self._role, kinds)
 

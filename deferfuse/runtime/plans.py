@@ -1,16 +1,20 @@
 """Plans and source lines, by the integers that stand for them in a region."""
 
+from typing import TypeVar
+
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.region import Bundle
 
+Entry = TypeVar("Entry")
 
-class KnownPlans(dict[int, Plan | Bundle]):
-    """Two generations of plans, so that forgetting never loses one that a pending op uses."""
+
+class Generations(dict[int, Entry]):
+    """Two generations of entries, so that forgetting never loses one that a pending op uses."""
 
     def __init__(self) -> None:
-        self._older: dict[int, Plan | Bundle] = {}
+        self._older: dict[int, Entry] = {}
 
-    def __missing__(self, identity: int) -> Plan | Bundle:
+    def __missing__(self, identity: int) -> Entry:
         return self._older[identity]
 
     def start_generation(self) -> None:
@@ -18,7 +22,7 @@ class KnownPlans(dict[int, Plan | Bundle]):
         self.clear()
 
 
-known_plans = KnownPlans()
+known_plans: Generations[Plan | Bundle] = Generations()
 
 _numbers: dict[str, int] = {}
 _lines: dict[int, str] = {}
