@@ -38,12 +38,11 @@ def peak_bytes(target: str, way: str, causal: bool) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="v6e")
-    parser.add_argument(
-        "--all", action="store_true", help="add a padding mask and the MATH backend"
-    )
+    parser.add_argument("--all", action="store_true", help="add a causal mask and the MATH backend")
     arguments = parser.parse_args()
     target, ways = arguments.target, list(WAYS) if arguments.all else list(WAYS)[:2]
-    masks = {"Causal": True, "Padding mask": False} if arguments.all else {"Causal": True}
+    # The plain lowering of the causal call alone takes over a minute to compile.
+    masks = {"Padding mask": False, **({"Causal": True} if arguments.all else {})}
     peaks = {way: [peak_bytes(target, way, causal) for causal in masks.values()] for way in ways}
     print(f"Estimated peak HBM on {target}, forward and backward, for bfloat16 {SHAPE}\n")
     print(report.heading(("Attention", *masks)))

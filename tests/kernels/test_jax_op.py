@@ -85,8 +85,12 @@ def test_other_forms_of_signature(fused):
         return jnp.split((jnp.concatenate(arrays) * factor).astype(dtype), cuts)
 
     @jax_op("tests::count")
-    def count(length: int) -> jax.Array:
-        return jnp.arange(length)
+    @partial(jax.jit, static_argnums=0)
+    def count(length: "int", /) -> tuple["jax.Array"]:
+        return (jnp.arange(length),)
+
+    @jax_op("tests::nothing")
+    def nothing() -> None: ...
 
     def shifted(kind: str, x: jax.Array, table: dict) -> jax.Array:
         return x + table[kind]
@@ -98,7 +102,8 @@ def test_other_forms_of_signature(fused):
     results[1].sum().backward()
     assert_close(leaf.grad.cpu(), torch.stack([x[2], x[1] * 0, x[0]]))
     assert [each.dtype for each in pieces([leaf], factor=leaf)] == [torch.bfloat16] * 2
-    assert_close(count(3), torch.arange(3, dtype=torch.int32, device="tpu"))
+    assert_close(count(3), [torch.arange(3, dtype=torch.int32, device="tpu")])
+    assert nothing() is None
     bound = jax_op("tests::bound", partial(shifted, "one", table={"one": 1}))
     assert_close(bound(x.to("tpu")).cpu(), x + 1)
 

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 import jax
@@ -77,7 +77,7 @@ class Signature:
     def pack_results(self, tensors: list[torch.Tensor]) -> Any:
         if self.returns == "Tensor[]":
             return tensors
-        return tensors[0] if self.returns in ("Tensor", 1) else tuple(tensors) or None
+        return tensors[0] if self.returns == "Tensor" else tuple(tensors) or None
 
 
 def _literal(value: Any) -> str:
@@ -100,8 +100,6 @@ def _is_array(annotation: Any) -> bool:
 
 def _schema_type(annotation: Any) -> str | None:
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _schema_type(members[0])
     if origin in (typing.Union, UnionType):
         kinds = {_schema_type(each) for each in members if each is not NoneType}
         kind = "Tensor" if _is_array(annotation) else kinds.pop() if len(kinds) == 1 else None
@@ -116,31 +114,36 @@ def _schema_type(annotation: Any) -> str | None:
 def _returns(name: str, annotation: Any) -> str | int:
     if annotation is _EMPTY:
         raise TypeError(f"{name} needs an annotation for its result, such as `-> jax.Array`.")
-    if annotation in (None, NoneType):
+    if annotation is NoneType:
         return 0
     kind, members = _schema_type(annotation), typing.get_args(annotation)
     if kind not in ("Tensor", "Tensor[]"):
         raise TypeError(
             f"{name} must return jax.Array, a tuple or a list of them, or None, not {annotation}."
         )
-    return len(members) if typing.get_origin(annotation) is tuple and ... not in members else kind
+    # To a schema, a tuple of one tensor is that tensor.
+    is_fixed = typing.get_origin(annotation) is tuple and len(members) > 1 and ... not in members
+    return len(members) if is_fixed else kind
 
 
-def _inspect(name: str, function: Callable[..., Any]) -> inspect.Signature:
-    # A function that imports jax itself does not have these among its globals.
-    for names in (None, {"jax": jax, "jnp": jax.numpy}):
-        try:
-            return inspect.signature(function, eval_str=True, locals=names)
-        except NameError as error:
-            missing = error
-    raise TypeError(f"An annotation of {name} cannot be resolved: {missing}.")
+def _resolved(name: str, function: Any, annotation: Any) -> Any:
+    """Evaluate the strings in an annotation. `inspect` does not for a function under `jax.jit`."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    # A function that was defined beside its imports does not have them among its globals.
+    names = {"jax": jax, "jnp": jax.numpy, **getattr(function, "__globals__", {})}
+    try:
+        holder = SimpleNamespace(__annotations__={name: annotation})
+        return typing.get_type_hints(holder, names)[name]
+    except NameError as error:
+        raise TypeError(f"An annotation of {name} cannot be resolved: {error}.") from None
 
 
 def read(name: str, function: Callable[..., Any]) -> tuple[Signature, Callable[..., Any]]:
     """The signature, and `function` in a form that takes its arguments in the schema's order."""
     if not callable(function):
         raise TypeError(f"{name} must be made from a function, not {function!r}.")
-    inspected = _inspect(name, function)
+    inspected = inspect.signature(function)
     bound = function.keywords if isinstance(function, partial) else {}
     parameters = []
     for each in inspected.parameters.values():
@@ -150,7 +153,7 @@ def read(name: str, function: Callable[..., Any]) -> tuple[Signature, Callable[.
             raise TypeError(f"{name} cannot take `{each}`: an op has a fixed list of arguments.")
         if each.annotation is _EMPTY:
             raise TypeError(f"Argument `{each.name}` of {name} needs an annotation: {_TAKEN}.")
-        if (kind := _schema_type(each.annotation)) is None:
+        if (kind := _schema_type(_resolved(name, function, each.annotation))) is None:
             raise TypeError(
                 f"Argument `{each.name}` of {name} is annotated {each.annotation}. It must be "
                 f"{_TAKEN}. Give any other value with functools.partial."
@@ -160,7 +163,8 @@ def read(name: str, function: Callable[..., Any]) -> tuple[Signature, Callable[.
         by_keyword = each.kind is each.KEYWORD_ONLY and not kind.startswith("Tensor")
         parameters.append(Parameter(each.name, kind, each.default, by_keyword))
     parameters.sort(key=lambda each: each.by_keyword)
-    signature = Signature(tuple(parameters), _returns(name, inspected.return_annotation))
+    returns = _returns(name, _resolved(name, function, inspected.return_annotation))
+    signature = Signature(tuple(parameters), returns)
     try:
         torch._C.parse_schema(name + signature.schema)
     except RuntimeError as error:

@@ -27,8 +27,8 @@ def function_of(name: str, forward: Signature, function: Callable[..., Any]) -> 
 
         def of_wanted(*chosen: Array) -> list[Array]:
             given = dict(zip(places, chosen, strict=True))
-            values = structure.unflatten(given.get(at, leaf) for at, leaf in enumerate(leaves))
-            results = forward.flatten_results(function(*values))
+            filled = [given.get(place, leaf) for place, leaf in enumerate(leaves)]
+            results = forward.flatten_results(function(*jax.tree.unflatten(structure, filled)))
             return [each for each in results if jnp.issubdtype(each.dtype, jnp.inexact)]
 
         try:

@@ -78,7 +78,8 @@ class JaxOp(torch.library.CustomOpDef):
         self.register_kernel(None, self._record)
         self.register_fake(self._infer)
         self.register_torch_dispatch(Recorder, self._record_in_block)
-        self.register_autograd(self._backward, setup_context=self._save)
+        if signature.returns:
+            self.register_autograd(self._backward, setup_context=self._save)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_replaced:
