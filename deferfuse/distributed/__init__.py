@@ -15,8 +15,15 @@ def _create(options: Any, backend_options: Any) -> Any:
     return group.create(options)
 
 
+class _Plugins(dict[str, Any]):
+    """If `keys()` shows any outside backend, a group such as "cpu:gloo" gets no default one."""
+
+    def keys(self) -> Any:
+        return [name for name in self if name != BACKEND.upper()]
+
+
 def register() -> None:
     if torch.distributed.is_available() and device.shim is not None:
-        torch.distributed.Backend.register_backend(
-            BACKEND, _create, extended_api=True, devices=["cpu", device.NAME]
-        )
+        backends = torch.distributed.Backend
+        backends._plugins = _Plugins(backends._plugins)
+        backends.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", device.NAME])

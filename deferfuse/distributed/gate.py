@@ -1,6 +1,6 @@
 """Launches each region that holds a collective, so that its ranks all run the same module.
 
-Nothing that only one rank knows may shape such a module. It donates just the inputs that it
+Nothing that only one rank knows may shape such a module. It donates only inputs that it
 overwrites. A lone collective returns all its results and has no offsets. A fused module returns
 what is live on any rank, and takes as an input each offset that has moved or differs on any.
 """
@@ -28,6 +28,7 @@ from deferfuse.runtime.faults import Fault
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe
+from deferfuse.xla import client
 from deferfuse.xla.buffers import DeviceError
 
 _MOST_NODES = 200_000
@@ -226,7 +227,10 @@ class Gate:
         own = _merged(graph, [terms or _Terms([], offsets), _Terms(outputs, offsets)], [offsets])
         known.terms = terms if own == terms else own
         self._terms.put(known.sequence, known.terms or own, len(graph.nodes) + 16)
-        program = analyze(graph.nodes, own.outputs, _overwritten(graph), own.offsets)
+        # The CPU cannot reduce in place, so a donation would only add a copy.
+        donates = len(graph.nodes) > 1 or client.platform() != "cpu"
+        donors = _overwritten(graph) if donates else ()
+        program = analyze(graph.nodes, own.outputs, donors, own.offsets)
         known.recipe = Recipe(region, graph, replace(program, options=options.chosen))
         return known.recipe
 

@@ -1,5 +1,6 @@
 """DDP, ranks that differ, `spmd_safe` and the handshake. For any world size."""
 
+import contextlib
 import copy
 import gc
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.tpu.distributed import spmd_safe
 
@@ -228,6 +230,37 @@ def check_ddp_with_the_handshake():
 def check_ddp_in_strict_mode():
     with identical_modules(), torch.tpu.set_eager_mode(Mode.DEFER_NEVER):
         ddp_follows_the_cpu()
+
+
+class Branching(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.first, self.norm, self.unused = (
+            nn.Conv1d(2, 3, 1, bias=False),
+            norm(3),
+            nn.Linear(2, 2),
+        )
+
+    def forward(self, inputs):
+        return self.norm(self.first(inputs)).sin().sum()
+
+
+def check_ddp_options():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    reference, model = Branching(nn.BatchNorm1d), Branching(nn.SyncBatchNorm)
+    model.load_state_dict(reference.state_dict())
+    wrapped = DistributedDataParallel(
+        model.to("tpu"), find_unused_parameters=True, gradient_as_bucket_view=True
+    )
+    wrapped.register_comm_hook(None, default_hooks.allreduce_hook)
+    for scope in (wrapped.no_sync, contextlib.nullcontext):
+        # The ranks' batches differ in size.
+        batches = [torch.randn(2 + other, 2, 4) for other in range(size)]
+        (reference(torch.cat(batches)) / size).backward()
+        with scope():
+            wrapped(batches[rank].to("tpu")).backward()
+    same(model.state_dict(), reference.state_dict())
+    same([each.grad for each in model.parameters()], [each.grad for each in reference.parameters()])
 
 
 def check_compiled_graphs():

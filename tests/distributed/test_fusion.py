@@ -3,7 +3,7 @@ import pytest
 from tests.distributed import fusion_checks, ranks
 
 CHECKS = ranks.names_in(fusion_checks)
-SLOW = ("check_compiled_training", "check_the_modules_compile_for_a_slice")
+SLOW = ("check_ddp_options", "check_compiled_training", "check_the_modules_compile_for_a_slice")
 QUICK = [name for name in CHECKS if name not in SLOW]
 two = ranks.outcome_fixture(fusion_checks, 2, only=QUICK)
 four = ranks.outcome_fixture(fusion_checks, 4, ranks.torchrun)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import deferfuse
 from deferfuse import config
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 
 @pytest.fixture
@@ -36,6 +36,18 @@ def test_collectives_are_copies(alone, fused):
     assert all(output.tolist() == [[0, 1, 2], [3, 4, 5]] for output in outputs)
     with pytest.raises(ValueError, match="another rank"):
         dist.isend(source, 0)
+
+
+def test_a_gloo_group_is_what_it_would_be_without_the_backend():
+    # With any outside backend registered, PyTorch gives such a group no default backend.
+    run_python(
+        """
+        import torch.distributed as dist
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.group.WORLD.name() == "gloo"
+    """,
+        GLOO_SOCKET_IFNAME="lo",
+    )
 
 
 def test_the_handshake_stage_is_read_as_typed(monkeypatch):
