@@ -72,7 +72,7 @@ class Kernel:
         self.name = name
         self.function = function
         self.operands = operands
-        self.wide = jax.config.jax_enable_x64 or any(_is_wide(each.dtype) for each in operands)
+        self.wide = jax.enable_x64.value or any(_is_wide(each.dtype) for each in operands)
         self.traced = self._trace()
         self._op = _op_named(name.replace("::", "__"))
         # Two kernels that are interpreted alike may still differ when compiled for a TPU.

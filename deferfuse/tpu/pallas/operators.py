@@ -91,9 +91,9 @@ class JaxOp(torch.library.CustomOpDef):
         if not self._donated or torch.compiler.is_compiling():
             return self._opoverload(*args, **kwargs)
         values = self._signature.bind(args, kwargs)
-        given = tensors_in([values[position] for position in self._donated])
+        named = tensors_in([values[position] for position in self._donated])
         plain = torch.Tensor, torch.nn.Parameter
-        given = [each for each in given if type(each) in plain and each.device.type == device.NAME]
+        given = [each for each in named if type(each) in plain and each.device.type == device.NAME]
         is_saved = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(values))
         if is_saved or not given:
             return self._opoverload(*args, **kwargs)
