@@ -80,7 +80,8 @@ def _combiner(op: Any, tensors: Sequence[Tensor]) -> tuple[str, Any]:
         return name, None
     if not isinstance(op, ReduceOp):
         raise TypeError("ReduceOp.PREMUL_SUM needs its factor: ReduceOp.PREMUL_SUM(factor).")
-    return "sum", op.__getstate__()[1]
+    state: Any = op.__getstate__()
+    return "sum", state[1]
 
 
 class Calls:

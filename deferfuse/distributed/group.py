@@ -76,7 +76,7 @@ class Group(ProcessGroup):
 
     def __init__(self, options: Any, store: Any, world: World | None, is_named: bool) -> None:
         rank, size = options.group_rank, options.group_size
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store, self._world, self._is_named = store, world, is_named
         self._seconds = options.timeout.total_seconds()
         members = options.global_ranks_in_group or range(size)
@@ -213,7 +213,7 @@ class Group(ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         """Waits for this rank's device, and then for the other ranks."""
         if self._world is not None and self._world.session is not None:
             self._world.session.wait(self._ranks)
@@ -235,7 +235,7 @@ class Group(ProcessGroup):
         return BACKEND if self._is_named or device.is_active() else "gloo"
 
     @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+    def _device_types(self) -> list[torch.device]:
         return [_CPU, torch.device(device.NAME)]
 
     def _get_backend(self, where: torch.device) -> Any:

@@ -6,7 +6,7 @@ its peer needs first. Each is therefore launched only once the coordinator has m
 
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import DistBackendError
@@ -29,7 +29,7 @@ class Message:
     seconds: float
     serial: int | None = None  # of its collective, once that is launched
     error: Exception | None = None
-    future: torch.futures.Future[list[torch.Tensor]] = field(default_factory=torch.futures.Future)
+    future: torch.futures.Future[Any] = field(default_factory=torch.futures.Future)
 
     @property
     def type(self) -> str:

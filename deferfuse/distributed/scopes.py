@@ -96,8 +96,9 @@ def spmd_safe(function: Function) -> Function:
             leave()
 
     # Dynamo keeps only a few graphs for each code object.
-    fused.__code__ = fused.__code__.replace(co_name=getattr(function, "__name__", "fused"))
-    return cast(Function, fused)
+    wrapper: Any = fused
+    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(function, "__name__", "fused"))
+    return cast(Function, wrapper)
 
 
 def is_spmd_safe(module: "torch.fx.GraphModule") -> bool:

@@ -92,7 +92,8 @@ def run_pieces(
 
 def rename(old: int, new: int) -> None:
     """Give a value another id. The ledger must be settled."""
-    tables: list[Any] = [launcher.buffers, launcher.padded]
-    for table in (*tables, launcher.ledger.failed, launcher.meter.sizes):
+    tables: list[Any] = [launcher.buffers, launcher.padded, launcher.meter.sizes]
+    tables.append(launcher.ledger.failed)
+    for table in tables:
         if old in table:
             table[new] = table.pop(old)

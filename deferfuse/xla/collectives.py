@@ -22,7 +22,8 @@ def _integer(value: int, bits: int = 64) -> Any:
 
 
 def _table(rows: list[list[int]]) -> Any:
-    return ir.DenseIntElementsAttr.get(np.array(rows, np.int64))
+    array: Any = np.array(rows, np.int64)
+    return ir.DenseIntElementsAttr.get(array)
 
 
 def _everyone(count: int) -> Any:
