@@ -94,3 +94,15 @@ def test_the_small_gpt_trains_at_every_length_with_one_executable_each_way():
         wanted = torch.autograd.grad(loss_of(reference, tokens), [*reference.parameters()])
         torch.testing.assert_close(got, wanted, check_device=False)
     assert deferfuse.stats().compiles == 2, deferfuse.explain()
+
+
+def test_a_whole_step_under_defer_and_fuse_is_one_bounded_executable(fused):
+    weight = on_device(4, 4).requires_grad_()
+    run = compiled_on("tpu", lambda x, weight: (x @ weight).tanh().mean())
+    for size in (4, 11, 20):
+        x, reference = on_device(size, 4), weight.detach().cpu().requires_grad_()
+        mark_dynamic(x, 0, min=2, max=20)
+        (gradient,) = torch.autograd.grad(run(x, weight) * 2, weight)
+        (expected,) = torch.autograd.grad((x.cpu() @ reference).tanh().mean() * 2, reference)
+        torch.testing.assert_close(gradient.cpu(), expected)
+    assert (deferfuse.stats().launches, deferfuse.stats().compiles) == (3, 1)
