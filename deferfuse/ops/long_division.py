@@ -47,6 +47,14 @@ def remainder(dividend: Array, divisor: Array) -> Array:
     return by_estimates(*pair)[1] if is_emulated(dividend.dtype) else lax.rem(*pair)
 
 
+def floored_by_counts(total: Array, counts: Array) -> Array:
+    """`total // counts`, where the counts are positive."""
+    if not is_emulated(total.dtype):
+        return total // counts
+    truncated, rest = by_estimates(*jnp.broadcast_arrays(total, counts.astype(total.dtype)))
+    return truncated - (rest < 0)
+
+
 def greatest_common_divisor(left: Array, right: Array) -> Array:
     if not is_emulated(left.dtype):
         return jnp.gcd(left, right)
