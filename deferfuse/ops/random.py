@@ -11,8 +11,17 @@ from deferfuse.graph.arrays import ArrayType, Sizes
 from deferfuse.ops import dtypes, random_bits
 from deferfuse.ops.random_bits import DOUBLE_WORD, WORD
 from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.xla.client import platform
 
 _TARGET = {"self"}
+
+
+def _drawn_once(numbers: Array) -> Array:
+    """XLA's CPU backend thinks integer rounds cheap, and repeats them in every kernel that can.
+
+    A transformer's dropout masks would each be drawn thirty times.
+    """
+    return lax.optimization_barrier(numbers) if platform() == "cpu" else numbers
 
 
 def _float_for(dtype: np.dtype) -> np.dtype:
@@ -38,7 +47,7 @@ def uniform(target: ArrayType, low: Array, high: Array, *, seed: Array, require:
     require(low <= high, RuntimeError, "expects to return a [from, to) range, but found from > to")
 
     def draw(seed: Array) -> Array:
-        fraction = random_bits.unit(seed, target.shape, _float_for(target.dtype))
+        fraction = _drawn_once(random_bits.unit(seed, target.shape, _float_for(target.dtype)))
         return _wrapped(low + fraction * (high - low), low, high, dtypes.real_of(target.dtype))
 
     return _in_parts(draw, seed, target.dtype)
@@ -47,7 +56,9 @@ def uniform(target: ArrayType, low: Array, high: Array, *, seed: Array, require:
 def _normal(mean: Array, deviation: Array, seed: Array, result: ArrayType) -> Array:
     dtype = _float_for(result.dtype)
     noise = _in_parts(
-        lambda seed: random_bits.standard_normal(seed, result.shape, dtype), seed, result.dtype
+        lambda seed: _drawn_once(random_bits.standard_normal(seed, result.shape, dtype)),
+        seed,
+        result.dtype,
     )
     if dtypes.is_complex(result.dtype):
         deviation = deviation * math.sqrt(0.5)
@@ -101,7 +112,7 @@ def cauchy(target: ArrayType, median: Array, scale: Array, *, seed: Array) -> Ar
 
 def _trials(probability: Array, shape: Sizes, seed: Array) -> Array:
     dtype = _float_for(probability.dtype)
-    return random_bits.unit(seed, shape, dtype) < dtypes.cast(probability, dtype)
+    return _drawn_once(random_bits.unit(seed, shape, dtype) < dtypes.cast(probability, dtype))
 
 
 @lowering(aten.bernoulli.p, runtime={"p"}, shape_only=_TARGET)

@@ -262,3 +262,9 @@ def test_a_bad_number_raises_after_a_good_one(method, good, bad):
     getattr(blank(), method)(*good).cpu()
     with pytest.raises(RuntimeError):
         getattr(blank(), method)(*bad).cpu()
+
+
+def test_a_dropout_mask_is_kept_from_being_drawn_again_in_each_kernel():
+    text = deferfuse.stablehlo(functional.dropout(torch.ones(64).to("tpu"), 0.25))
+    is_cpu = torch.tpu.get_device_properties().platform == "cpu"
+    assert ("optimization_barrier" in text) == is_cpu
