@@ -175,6 +175,9 @@ def has_flags(program: Program) -> bool:
     return len(program.nodes) > 1 or program.nodes[0].plan.checked or program.has_effect
 
 
+_NEED_WHOLE_OPERANDS = frozenset({"mm", "addmm", "native_layer_norm", "native_layer_norm_backward"})
+
+
 def _updates_read_later(program: Program) -> set[int]:
     """Results that take a donated buffer and that later ops read, such as Adam's moments.
 
@@ -183,6 +186,17 @@ def _updates_read_later(program: Program) -> set[int]:
     outputs = list(program.outputs)
     read = {operand for node in program.nodes for operand in node.operands}
     return read & {outputs[position] for position in program.donations.values()}
+
+
+def _residual_sums(program: Program) -> set[int]:
+    """Sums that a norm or a matrix product reads, such as a transformer's residual stream.
+
+    XLA's CPU backend would compute each again from all the layers before it, in every kernel that
+    reads it, so that compiling and running took time quadratic in the depth.
+    """
+    sums = {value for node in program.nodes if node.plan.name == "add" for value in node.values}
+    readers = (node for node in program.nodes if node.plan.name in _NEED_WHOLE_OPERANDS)
+    return sums & {operand for node in readers for operand in node.operands}
 
 
 class ProgramFunction:
@@ -223,7 +237,8 @@ class ProgramFunction:
         inputs = dict(zip(program.inputs, arguments, strict=False))
         values = {UNINITIALIZED: None, **self.enter(inputs, words)}
         failures: list[Array] = []
-        settled = _updates_read_later(program) if platform() == "cpu" else set()
+        is_cpu = platform() == "cpu"
+        settled = _updates_read_later(program) | _residual_sums(program) if is_cpu else set()
         chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
             function = self.function_of(node)
