@@ -24,6 +24,9 @@ bench: $(VENV)/.test
 sweep: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m long
 	$(BIN)/python -m tests.opinfo
+	$(BIN)/python -m tests.opinfo --padded --dtypes float32 --checks values,gradients --samples 3
+	$(BIN)/python -m tests.lowerings
+	$(BIN)/python -m tests.models.for_tpu
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m tests.models --pretrained
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.runtime.dynamism import declare
 from deferfuse.xla import buffers
 from tests.support import on_device, run_python, this_line
 
@@ -82,6 +83,13 @@ def test_an_op_that_cannot_be_bounded_is_named(fused):
     line = this_line(-2)
     assert compiles(function, [9, 11, 13, 15]) == [1, 1, 1, 1]
     assert f"_fft_r2c at {line} cannot be bounded" in str(deferfuse.explain())
+
+
+def test_long_attention_keeps_its_exact_size(fused):
+    x = on_device(1, 2, 9, 4)
+    declare(9, 2**14)
+    torch.nn.functional.scaled_dot_product_attention(x, x, x).cpu()
+    assert "its scores would take too much memory" in str(deferfuse.explain())
 
 
 def test_an_op_that_needs_a_least_length(fused):

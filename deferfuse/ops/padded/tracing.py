@@ -33,6 +33,7 @@ _FAMILIES = frozenset(
     reductions sampling scans scatters searching softmax sorting vector_norms
     """.split()  # noqa: SIM905
 )
+_MOST_SCORES = 2**28
 
 
 class Unboundable(Exception):
@@ -131,6 +132,12 @@ class _PaddedRun(PlanRun):
     def read(self, view: View) -> Array:
         return self._operands[id(view)]
 
+    def _check_scores(self, jaxpr: Any) -> None:
+        """Padded attention has neither the kernel nor passes, and so holds all its scores."""
+        shapes = (each.aval.shape for equation in jaxpr.eqns for each in equation.outvars)
+        if max(map(self._extents.room, shapes)) > _MOST_SCORES:
+            raise Unsupported("its scores would take too much memory")
+
     def run(self, step: Step, index: int) -> None:
         sources = cast(list[Access], list(step.sources()))
         operands = list(map(self._read, sources))
@@ -153,6 +160,8 @@ class _PaddedRun(PlanRun):
         elif rule.fuses or rule.function.__module__ in _FAMILIES:
             types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in sources]
             closed, shapes = jax.make_jaxpr(compute, return_shape=True)(*types)
+            if rule.function.__module__ == "deferfuse.ops.attention":
+                self._check_scores(closed.jaxpr)
             values = evaluate(self._extents, closed, operands)
             results, failures = jax.tree.unflatten(jax.tree.structure(shapes), values)
         else:
