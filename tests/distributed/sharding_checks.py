@@ -26,7 +26,7 @@ from tests.distributed.framework_checks import (
 
 
 def check_mixed_precision():
-    mesh, policy = whole_mesh(), MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.float32)
+    mesh, policy = whole_mesh(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     follows_the_cpu(training(sharded(mesh, mp_policy=policy), mesh), rtol=2e-2)
 
 

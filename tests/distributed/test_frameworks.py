@@ -26,9 +26,11 @@ TWO_HOSTS = """
         ip -n host$n link set lo up
     done
     export TPU_WORKER_HOSTNAMES=10.77.0.10,10.77.0.11
-    NODE_RANK=0 ip netns exec host0 sh -c "$1" & first=$!
-    NODE_RANK=1 ip netns exec host1 sh -c "$1"
-    wait $first
+    # This shell leads its own process group, so a host that fails can end the other.
+    for n in 0 1; do
+        { NODE_RANK=$n ip netns exec host$n sh -c "$1" || kill -TERM -$$; } &
+    done
+    wait
 """
 
 
