@@ -11,6 +11,7 @@ from torch import Tensor
 
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
+from deferfuse.ops.long_division import floored_by_counts
 from deferfuse.ops.registry import Require, aten, lowering, rewrite
 from deferfuse.ops.selections import Selection, checked
 from deferfuse.ops.sizes import axis_of
@@ -46,7 +47,7 @@ def _reduce_into(
         return reduced
     counts = selection.add(jnp.full(array.shape, include_self, dtypes.INT32), jnp.int32(1))
     counts = dtypes.cast(jnp.maximum(counts, 1), reduced.dtype)
-    return divide(reduced, counts) if dtypes.is_inexact(array.dtype) else reduced // counts
+    return (divide if dtypes.is_inexact(array.dtype) else floored_by_counts)(reduced, counts)
 
 
 @lowering(aten.scatter_reduce)
