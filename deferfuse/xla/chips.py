@@ -16,8 +16,6 @@ from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 PROCESSES = Path("/proc")
 
 _DEVICE_FILE = re.compile(r"/dev/(?:accel|vfio/)(\d+)")
-# With any of these, the user or a launcher has said which chips to take. Two are older names.
-_CHOSEN_CHIPS = ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES")
 _JAX_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
 
 
@@ -91,7 +89,7 @@ def own_chip() -> int:
 
 def variables_for_one_chip() -> dict[str, str]:
     """Defaults for libtpu. Left alone, it takes every chip, and waits for a slice's other hosts."""
-    if config.is_set(*_CHOSEN_CHIPS):
+    if config.is_set(*config.CHOSEN_CHIPS):
         return {}
     variables = {"TPU_VISIBLE_CHIPS": str(own_chip()), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     if config.is_set("TPU_PROCESS_ADDRESSES"):
