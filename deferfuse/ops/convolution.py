@@ -90,7 +90,7 @@ def convolution_backward(
     )
 
 
-@lowering(aten.conv_tbc)
+@lowering(aten.conv_tbc, accepts=off_tpu_for(torch.int64))
 def conv_tbc(
     source: Array, weight: Array, bias: Array, padding: int, *, result: ArrayType, precision: str
 ) -> Array:
