@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from deferfuse.ops.rearrangements import tril
 from deferfuse.ops.registry import Arguments, Require, aten, lowering
 
 # Bunch and Kaufman's threshold, which bounds the growth of elements best.
@@ -82,9 +83,9 @@ def _factor(matrix: Array) -> tuple[Array, Array, Array]:
         pivots = jnp.where(mask.any(-1), jnp.where(last > first, -partner - 1, partner + 1), pivots)
         return last + 1, packed, pivots, jnp.where(singular & (info == 0), first + 1, info)
 
-    start = jnp.int32(0), jnp.tril(matrix) + jnp.tril(matrix, -1).T, rows, jnp.int32(0)
+    start = jnp.int32(0), tril(matrix, 0) + tril(matrix, -1).T, rows, jnp.int32(0)
     _, packed, pivots, info = lax.while_loop(lambda state: state[0] < count, eliminate, start)
-    return jnp.tril(packed), pivots, info
+    return tril(packed, 0), pivots, info
 
 
 @lowering(aten.linalg_ldl_factor_ex, accepts=_is_real)

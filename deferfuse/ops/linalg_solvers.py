@@ -3,11 +3,14 @@
 An `info` result is LAPACK's: 0, or the position from 1 of the pivot that failed.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
+from deferfuse.ops.dtypes import FLOAT64, real_of
+from deferfuse.ops.rearrangements import tril, triu
 from deferfuse.ops.registry import Require, aten, lowering
 from deferfuse.ops.selections import Selection
 from deferfuse.ops.tpu_limits import DOUBLES, off_tpu_for
@@ -21,7 +24,7 @@ def adjoint_of(matrix: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    # jnp.diagonal and jnp.eye would count in 64 bits.
+    # jnp.diagonal, like jnp.eye and jnp.tril, would count in 64 bits.
     positions = lax.iota(np.int32, min(matrix.shape[-2:]))
     if not matrix.size:
         return jnp.zeros((*matrix.shape[:-2], positions.size), matrix.dtype)
@@ -103,7 +106,7 @@ def lu_factor(matrix: Array, *, pivot: bool, check_errors: bool) -> tuple[Array,
 def _triangles(factors: Array) -> tuple[Array, Array]:
     count = min(factors.shape[-2:])
     lower = factors[..., :count]
-    return jnp.tril(lower, -1) + identity_like(lower), jnp.triu(factors[..., :count, :])
+    return tril(lower, -1) + identity_like(lower), triu(factors[..., :count, :], 0)
 
 
 def _permutation_matrix(permutation: Array) -> Array:
@@ -205,7 +208,9 @@ def log_determinant(matrix: Array) -> tuple[Array, Array, Array, Array]:
 
 
 def _try_cholesky(matrix: Array) -> tuple[Array, Array]:
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # JAX clears the other triangle with indices of the default width.
+    with jax.enable_x64(real_of(matrix.dtype) == FLOAT64):
+        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
     return lower, (diagonal_of(lower).real > 0).all(-1)
 
 

@@ -8,6 +8,7 @@ import torch
 from jax import Array, lax
 
 from deferfuse.ops.linalg_solvers import adjoint_of, are_vectors, identity_like
+from deferfuse.ops.rearrangements import tril, triu
 from deferfuse.ops.registry import Arguments, Require, aten, lowering, rewrite
 from deferfuse.ops.tpu_limits import TpuLimit, off_tpu, off_tpu_for
 
@@ -50,7 +51,7 @@ def apply_reflectors(
         flipped = apply_reflectors(reflectors, scales, adjoint_of(other), True, not transpose)
         return adjoint_of(flipped)
     reflectors = reflectors[..., : scales.shape[-1]]
-    vectors = jnp.tril(reflectors, -1) + identity_like(reflectors)
+    vectors = tril(reflectors, -1) + identity_like(reflectors)
 
     def reflect(matrix: Array, reflector: tuple[Array, Array]) -> tuple[Array, None]:
         vector, scale = reflector[0][..., None], reflector[1][..., None, None]
@@ -80,7 +81,7 @@ def hermitian_eigenpairs(
     matrix: Array, triangle: str, with_vectors: bool, *, require: Require
 ) -> tuple[Array, Array | None]:
     lower = triangle.upper() == "L"
-    matrix = jnp.tril(matrix) if lower else jnp.triu(matrix)
+    matrix = tril(matrix, 0) if lower else triu(matrix, 0)
     known = ~jnp.isnan(matrix)
     matrix, finite = _finite_part(matrix)
     if matrix.shape[-1] > 2:  # LAPACK solves smaller ones by a formula, which cannot fail

@@ -11,11 +11,6 @@ from deferfuse.ops.registry import Arguments, Lowering
 from deferfuse.xla.client import planning_platform
 
 DOUBLES = (torch.float64, torch.complex128)
-# The starts of these lowerings' names. Much else in complex128 aborts the compiler, or crawls.
-_WORK_IN_COMPLEX128 = (
-    *(f"deferfuse.ops.{family}." for family in ("copies", "rearrangements")),
-    *(f"deferfuse.ops.arithmetic.{name}" for name in ("add", "subtract", "multiply", "negate")),
-)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,13 @@ def off_tpu_for(*refused: torch.dtype) -> TpuLimit:
 
 
 def _refuses_complex128(rule: Rule, dtypes: Iterable[torch.dtype]) -> bool:
-    return torch.complex128 in dtypes and not rule.name.startswith(_WORK_IN_COMPLEX128)
+    """Some ops abort the compiler, and it refuses any result whose layout it would change.
+
+    Plain copies stay, since a fallback needs them to write into a view.
+    """
+    kinds = set(dtypes)
+    is_plain_copy = len(kinds) == 1 and rule.name.startswith("deferfuse.ops.copies.")
+    return torch.complex128 in kinds and not is_plain_copy
 
 
 def declines(lowering: Lowering, tensors: Iterable[torch.Tensor]) -> bool:

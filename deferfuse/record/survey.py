@@ -74,19 +74,16 @@ class Survey:
 @contextlib.contextmanager
 def planning_for_a_tpu() -> Iterator[None]:
     """Every thread's ops fall back where a TPU's would."""
-    device.start_runtime()
-    was_planning = client.planning_platform() == "tpu"
-
-    def switch(wanted: bool) -> None:
-        if not was_planning:
-            client.plan_for_a_tpu(wanted)
-            Recorder.forget_signatures()
-
-    switch(True)
+    # The device is not started here, since a script may yet set the variables that it reads.
+    is_outermost = not client.plan_for_a_tpu(True)
+    if is_outermost:
+        Recorder.forget_signatures()
     try:
         yield
     finally:
-        switch(False)
+        if is_outermost:
+            client.plan_for_a_tpu(False)
+            Recorder.forget_signatures()
 
 
 @contextlib.contextmanager
@@ -97,7 +94,8 @@ def surveying() -> Iterator[Survey]:
         launcher.observe(survey.see)
         try:
             yield survey
-            survey.see_what_is_left()
+            if device.is_started():
+                survey.see_what_is_left()
         finally:
             launcher.observe(None)
     survey.fallbacks = journal.all_fallbacks - earlier

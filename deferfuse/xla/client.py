@@ -138,10 +138,11 @@ def planning_platform() -> str:
     return "tpu" if _plans_follow_a_tpu else _opened()[0]
 
 
-def plan_for_a_tpu(wanted: bool) -> None:
-    """Plans that were made before this are kept, so the caller forgets them."""
+def plan_for_a_tpu(wanted: bool) -> bool:
+    """Return the earlier choice. Plans that were made under it are for the caller to forget."""
     global _plans_follow_a_tpu
-    _plans_follow_a_tpu = wanted
+    earlier, _plans_follow_a_tpu = _plans_follow_a_tpu, wanted
+    return earlier
 
 
 def total_memory() -> int:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import deferfuse
+from deferfuse.ops.assertions import ASSERTION, PROVIDED
 
 aten = torch.ops.aten
 
@@ -81,6 +82,7 @@ _SGD = {"momentum": 0.9, "dampening": 0.0, "nesterov": True, "is_first_step": Fa
 EXTRAS = {
     "add_relu": _forward(torch._add_relu, _MATRIX, _MATRIX),
     "addmm_activation": _forward(torch._addmm_activation, (6,), _MATRIX, (8, 6)),
+    "assertion": _forward(lambda x: PROVIDED(x, [ASSERTION(x.any(), "it holds")]), _MATRIX),
     "batch_norm_inference": _forward(
         lambda x, y: aten._native_batch_norm_legit_no_training(x, y, y, y, y, 0.1, 1e-5),
         *(_IMAGES, (3,)),

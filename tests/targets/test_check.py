@@ -134,10 +134,14 @@ def test_bad_input(script, capfd, monkeypatch):
 def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
     code = """
         import os, signal, sys, torch, deferfuse
+        from deferfuse.record.survey import surveying
         from deferfuse.xla import offline, worker
         is_loaded = lambda: "libtpu.so" in open("/proc/self/maps").read()
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-        x = torch.ones(2).to("tpu").neg()
+        with surveying() as survey:
+            os.environ["TORCH_TPU_DEFER_AND_FUSE"] = "1"  # as a script that is being checked may
+            x = torch.ones(2).to("tpu").neg()
+        assert [each.launches for each in survey.graphs.values()] == [0]
         assert not is_loaded()
         load = worker.topology_devices
         def checked_load(*arguments):
@@ -151,5 +155,5 @@ def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
         assert signal.getsignal(signal.SIGPROF) == signal.SIG_IGN
         signal.raise_signal(signal.SIGTERM)
     """
-    process = run_python(code, TORCH_TPU_DEFER_AND_FUSE=1, DEFERFUSE_PLATFORM="cpu")
+    process = run_python(code, DEFERFUSE_PLATFORM="cpu")
     assert process.output == "handled\n" and "TPU_" not in process.errors
