@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("fused", "libtpu")
 
 def test_lowerings_that_a_tpu_finds_hard_compile_in_five_dtypes():
     main = "import sys; from tests.lowerings.__main__ import main; sys.exit(main())"
-    entries = "floor_divide mm cumsum argmax trace linalg.det multinomial_with_replacement"
+    entries = "floor_divide mm eq argmax trace linalg.det multinomial_with_replacement"
     output = run_python(main, *entries.split(), "--samples", 2, "--again").output
     rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| ")][1:]
     assert len(rows) == 5 and all(int(row[2]) > 0 for row in rows)
