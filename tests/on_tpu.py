@@ -6,8 +6,9 @@ import os
 import pytest
 import torch
 
+from deferfuse.config import keep_libtpu_offline
 from deferfuse.record.survey import planning_for_a_tpu
-from deferfuse.xla import client
+from deferfuse.xla import chips, client
 
 
 def pytest_addoption(parser):
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not chips.count():
+        keep_libtpu_offline()  # for the tests that use JAX itself
     config.addinivalue_line("markers", "off_tpu(reason): skipped where ops are planned for a TPU")
 
 

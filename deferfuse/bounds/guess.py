@@ -71,7 +71,9 @@ class _Walk:
         for length in sorted(lengths):
             self.growths[length] = self.growths.get(length - 1) or next(unused)
         # Sizes that vary somewhere, for tensors that are made from numbers alone.
-        self.sizes = {size: (_Mark(1, size, growth),) for size, growth in self.growths.items()}
+        self.sizes: dict[int, Marks] = {
+            size: (_Mark(1, size, growth),) for size, growth in self.growths.items()
+        }
         self.shapes: dict[Sizes, list[Marks]] = {}
 
     def of_input(self, shape: Sizes) -> Marks:

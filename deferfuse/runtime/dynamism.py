@@ -153,7 +153,7 @@ class Dynamism:
         others = at_known_lengths(sighting.program, sighting.forms)
         others = others or [at_other_lengths(sighting.program, sighting.forms, lengths)]
         rules = SizeRules.fit([sighting.numbers, *others], sighting.roles)
-        return rules and Model(rules, [sighting.numbers], hints)
+        return None if rules is None else Model(rules, [sighting.numbers], hints)
 
     def _new_model(
         self, family: _Family, sighting: Sighting, hints: dict[int, Ladder]

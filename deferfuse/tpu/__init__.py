@@ -10,8 +10,7 @@ from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
 from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
-from deferfuse.tpu import compiler, pallas
-from deferfuse.tpu import distributed, pallas
+from deferfuse.tpu import compiler, distributed, pallas
 from deferfuse.tpu.devices import (
     current_device,
     device,

@@ -21,7 +21,9 @@ is_symbolic: Callable[[Any], bool] = jax.export.is_symbolic_dim
 def make(ranges: Mapping[str, tuple[int, int]]) -> Sequence[Dimension]:
     """A symbol for each name, known to lie between its two numbers."""
     constraints = [
-        text for name, (low, high) in ranges.items() for text in (f"{name} >= {low}", f"{name} <= {high}")
+        text
+        for name, (low, high) in ranges.items()
+        for text in (f"{name} >= {low}", f"{name} <= {high}")
     ]
     return jax.export.symbolic_shape(", ".join(ranges), constraints=constraints)
 
@@ -30,7 +32,8 @@ def _total(dimension: Dimension, of_factor: Callable[[Any], Any], subtracts: boo
     if not is_symbolic(dimension):
         return int(dimension)
     return sum(
-        math.prod(of_factor(factor) for factor, power in term._factors for _ in range(power)) * weight
+        math.prod(of_factor(factor) for factor, power in term._factors for _ in range(power))
+        * weight
         for term, weight in dimension._sorted_terms
         if subtracts or weight > 0
     )
@@ -62,4 +65,4 @@ def padded(dimension: Dimension, bounds: Mapping[str, int]) -> int:
 def quotient(dividend: Dimension, divisor: Dimension) -> Dimension | None:
     """The polynomial that gives `dividend` when multiplied by `divisor`, if there is one."""
     result, remainder = divmod(dividend, divisor)
-    return result if not is_symbolic(remainder) and remainder == 0 and result * divisor == dividend else None
+    return result if remainder == 0 and result * divisor == dividend else None

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch.nn import functional
@@ -69,4 +71,4 @@ def test_keys_and_values_are_equal_across_processes_and_without_the_fast_path():
         TRAIN, 5, TORCH_TPU_DEFER_AND_FUSE=1, PYTHONHASHSEED=2, DEFERFUSE_FAST_PATH=0
     )
     assert finish(fast).output == finish(slow).output
-    assert fast.output.count("-") >= 4
+    assert re.search(r"(\w{16}-){2}\w{16}", fast.output)

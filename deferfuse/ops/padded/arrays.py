@@ -140,7 +140,8 @@ class Extents:
         size = math.prod(factors)
         if len(_joined(factors)) == 1:
             return resized(array, axis, self.padded(size))
-        rest, places, unit = self.positions((size,)), 0, 1
+        rest, unit = self.positions((size,)), 1
+        places = jnp.zeros_like(rest)
         for factor in reversed(factors):
             divisor = jnp.asarray(self.true(factor), rest.dtype)
             places, rest = places + lax.rem(rest, divisor) * unit, lax.div(rest, divisor)
@@ -267,5 +268,5 @@ def broadcast(value: Padded, shape: Sequence[Dimension], places: Sequence[int]) 
     sizes, axes = [1] * len(shape), [(size,) for size in shape]
     for axis, place in enumerate(places):
         sizes[place] = value.array.shape[axis]
-        axes[place] = value.axes[axis] if value.shape[axis] != 1 else axes[place]  # type: ignore[assignment]
+        axes[place] = value.axes[axis] if value.shape[axis] != 1 else axes[place]
     return Padded(lax.broadcast_in_dim(value.array, sizes, places), tuple(axes))

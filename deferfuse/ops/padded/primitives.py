@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 from deferfuse.ops.padded.arrays import (
     Axis,
@@ -75,7 +75,7 @@ def _is_symbolic(equation: Any) -> bool:
     shapes = [each.aval.shape for each in (*equation.invars, *equation.outvars)]
     if any(map(is_symbolic, jax.tree.leaves((shapes, list(equation.params.values()))))):
         return True
-    inner = jax.extend.core.jaxprs_in_params(equation.params)
+    inner = jaxprs_in_params(equation.params)
     return any(_is_symbolic(each) for jaxpr in inner for each in jaxpr.eqns)
 
 
@@ -89,11 +89,8 @@ def evaluate(extents: Extents, closed: Any, arguments: Sequence[Padded]) -> list
     values.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> Padded:
-        return (
-            plain(np.asarray(atom.val, atom.aval.dtype))
-            if isinstance(atom, Literal)
-            else values[atom]
-        )
+        dtype = atom.aval.dtype
+        return plain(np.asarray(atom.val, dtype)) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, list(map(read, equation.invars))
@@ -174,7 +171,7 @@ def _elementwise(call: Call, *operands: Padded) -> Padded:
 
 
 @rule("bitcast_convert_type")
-def _bitcast(call: Call, value: Padded) -> Padded:
+def _bitcast(call: Call, value: Padded) -> Padded | Sequence[Padded]:
     if len(call.shape) != len(value.axes):
         raise Unsupported("it changes the width of its elements")
     return _elementwise(call, value)
