@@ -16,8 +16,8 @@ from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Bundle, Node
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.record import host_memory
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.signature import storage_id
-from deferfuse.record.steps import Unplannable
 from deferfuse.record.transfers import shim
 from deferfuse.runtime.plans import known_plans, line_number
 

@@ -24,10 +24,10 @@ from deferfuse.ops.registry import aten
 from deferfuse.ops.schemas import Op
 from deferfuse.record import device_door, storages, transfers
 from deferfuse.record.operators import Operator, Values, operator_of, tensors_in
-from deferfuse.record.planner import CallPlan
+from deferfuse.record.planning.planner import CallPlan
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder
 from deferfuse.record.signature import Call, storage_id
-from deferfuse.record.steps import Unplannable
 from deferfuse.record.transfers import DEVICE
 
 # Where each call of the bundle has a number: the argument, and the position in that list.

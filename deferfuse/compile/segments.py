@@ -17,8 +17,8 @@ from deferfuse.ops.own_ops import define
 from deferfuse.record import device_door, modes
 from deferfuse.record.modes import EagerMode
 from deferfuse.record.operators import Values, operator_of
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder
-from deferfuse.record.steps import Unplannable
 from deferfuse.runtime.plans import Generations
 
 # The arguments that a plan's slots can name, and their order.

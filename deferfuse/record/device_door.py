@@ -18,10 +18,10 @@ from deferfuse.record import fallback, registration, startup, storages, transfer
 from deferfuse.record.arrivals import arrivals
 from deferfuse.record.device import is_own_index
 from deferfuse.record.operators import Operator, Values, operator_of, tensors_in
-from deferfuse.record.planner import CallPlan
+from deferfuse.record.planning.planner import CallPlan
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder, unobserved
 from deferfuse.record.signature import LANDMARKS
-from deferfuse.record.steps import Unplannable
 from deferfuse.record.transfers import DEVICE, shim
 from deferfuse.record.untraced import untrace_members
 from deferfuse.runtime.launcher import launcher

@@ -16,8 +16,8 @@ from deferfuse.graph.arrays import ArrayType, dense_order
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH
 from deferfuse.record import host_memory
 from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
+from deferfuse.record.planning.trials import Geometry, aligned_span, same_random_state
 from deferfuse.record.signature import storage_id
-from deferfuse.record.trials import Geometry, aligned_span, same_random_state
 from deferfuse.runtime.journal import journal
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

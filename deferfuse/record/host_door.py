@@ -13,13 +13,13 @@ import torch
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import TO_TORCH, is_inexact
 from deferfuse.record import fallback, host_memory
-from deferfuse.record.decompose import READS_HOST_MEMORY
 from deferfuse.record.host_tape import Cell, HostTape
 from deferfuse.record.operators import Operator, Values, tensors_in
-from deferfuse.record.planner import CallPlan
+from deferfuse.record.planning.decompose import READS_HOST_MEMORY
+from deferfuse.record.planning.planner import CallPlan
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder, unobserved
 from deferfuse.record.signature import Call
-from deferfuse.record.steps import Unplannable
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.repeats import Pacer
 from deferfuse.runtime.uploads import Uploader
@@ -140,13 +140,7 @@ class HostDoor:
         for cell, tensor in zip(operands, call.operands, strict=True):
             if cell.exposed:
                 self.expose(tensor)
-        returns: list[Any] = []
-        for argument, is_list, items in made.returns:
-            picked = [results[item] if item >= 0 else None for item in items]
-            returns.append(
-                call.values[argument] if argument >= 0 else picked if is_list else picked[0]
-            )
-        return call.operator.from_list(returns)
+        return made.results(call, results)
 
     def _memory(self, cell: Cell) -> np.ndarray:
         storage = cell.storage()

@@ -13,7 +13,7 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import Slot, SlotKind
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Region, encode, pack, unpack
 from deferfuse.graph.tokens import FIRST_CHECKPOINT, REACH, Cue
-from deferfuse.record.planner import CallPlan
+from deferfuse.record.planning.planner import CallPlan
 from deferfuse.record.signature import Call, storage_id
 from deferfuse.runtime.plans import line_number
 

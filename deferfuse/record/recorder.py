@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from deferfuse.ops.schemas import Op
 from deferfuse.record.operators import Operator, Values, operator_of
-from deferfuse.record.planner import CallPlan, ResizeFirst, make_plan
+from deferfuse.record.planning.planner import CallPlan, ResizeFirst, make_plan
+from deferfuse.record.planning.steps import Unplannable
+from deferfuse.record.planning.twins import twin_of
 from deferfuse.record.signature import Call, Door
-from deferfuse.record.steps import Unplannable
-from deferfuse.record.twins import twin_of
 from deferfuse.record.untraced import untraced
 from deferfuse.runtime.plans import known_plans
 

@@ -13,8 +13,8 @@ from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.recipes import Recipe
+from deferfuse.runtime.size_models import BoundedRecipe
 from deferfuse.xla import client
 
 

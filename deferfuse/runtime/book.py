@@ -8,9 +8,9 @@ from deferfuse.graph.region import Graph, Region, decode, program_length, unpack
 from deferfuse.liveness.analysis import analyze
 from deferfuse.runtime import options
 from deferfuse.runtime.dynamism import dynamism
-from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, window_of
+from deferfuse.runtime.size_models import BoundedRecipe
 
 _MOST_NODES = 500_000
 # Beyond this many live sets for one op sequence, liveness flickers, as reference cycles make it.

@@ -13,16 +13,16 @@ import numpy as np
 from deferfuse import config
 from deferfuse.bounds.forms import Form, Role
 from deferfuse.bounds.guess import at_other_lengths
+from deferfuse.bounds.known_lengths import at_known_lengths
 from deferfuse.bounds.ladder import Ladder
 from deferfuse.bounds.rules import SizeRules
-from deferfuse.bounds.twins import at_known_lengths
 from deferfuse.cache.key import wiring
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Graph, Region, unpack
-from deferfuse.runtime.models import BoundedRecipe, Model, Sighting
 from deferfuse.runtime.recipes import ID_BLOCK, Recipe
+from deferfuse.runtime.size_models import BoundedRecipe, Model, Sighting
 
 _MOST_NUMBERS = 2**23
 _MOST_FORMS = 2**17  # in steps

@@ -24,11 +24,11 @@ from deferfuse.runtime.dynamism import dynamism
 from deferfuse.runtime.faults import Fault, Ledger
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.meter import NOTHING, Footprint, Meter
-from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.pool import Job, Pool
 from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe
 from deferfuse.runtime.refitting import PaddedValues
 from deferfuse.runtime.salvage import run_op_by_op
+from deferfuse.runtime.size_models import BoundedRecipe
 from deferfuse.runtime.tape import Tape
 from deferfuse.xla import buffers
 from deferfuse.xla.buffers import Buffer, DeviceError

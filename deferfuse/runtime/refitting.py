@@ -7,8 +7,8 @@ import numpy as np
 from deferfuse.graph.arrays import Sizes
 from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.runtime.meter import Meter
-from deferfuse.runtime.models import BoundedRecipe
 from deferfuse.runtime.recipes import Recipe
+from deferfuse.runtime.size_models import BoundedRecipe
 from deferfuse.xla import buffers
 from deferfuse.xla.buffers import Buffer
 

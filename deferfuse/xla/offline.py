@@ -52,11 +52,6 @@ def _settings(devices: Sequence[Any], options: Options) -> Any:
     )
 
 
-def compile_module(module: Module, devices: Sequence[Any], options: Options) -> Any:
-    """Compile here, at the risk of an abort, with a replica on each of these `targets.devices`."""
-    return worker.compile_on(tuple(devices), module, _settings(devices, options))
-
-
 class _Worker:
     def __init__(self) -> None:
         self.owner = os.getpid()

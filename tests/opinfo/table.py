@@ -7,8 +7,8 @@ import torch
 
 from deferfuse import ops
 from deferfuse.ops import registry, schemas
-from deferfuse.record.decompose import source_of
 from deferfuse.record.operators import operator_of
+from deferfuse.record.planning.decompose import source_of
 from tests.opinfo.definedness import ROUNDING_FACTOR
 from tests.support import ROOT
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 import torch
 
 from deferfuse import ops
-from deferfuse.record import inference
+from deferfuse.record.planning import inference
 from tests.opinfo.checks import Result, run_entry
 
 # A process keeps what it has compiled, so it is replaced before that adds up.

@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from deferfuse.record import inference, trials
 from deferfuse.record.operators import map_tensors, operator_of
-from deferfuse.record.trials import Geometry
+from deferfuse.record.planning import inference, trials
+from deferfuse.record.planning.trials import Geometry
 from tests.support import run_python
 
 

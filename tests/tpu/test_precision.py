@@ -9,7 +9,8 @@ import torch
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.record import context, steps
+from deferfuse.record import context
+from deferfuse.record.planning import steps
 from deferfuse.runtime import building
 from deferfuse.runtime.journal import journal
 from deferfuse.xla import client

@@ -22,7 +22,7 @@ from deferfuse.ops.dtypes import FROM_TORCH, TO_TORCH
 from deferfuse.ops.registry import Arguments, lowering
 from deferfuse.ops.schemas import Op
 from deferfuse.record import device, host_memory
-from deferfuse.record.steps import Unplannable
+from deferfuse.record.planning.steps import Unplannable
 from deferfuse.xla import client, kernels
 
 _library = torch.library.Library("deferfuse", "FRAGMENT")

@@ -18,7 +18,7 @@ from deferfuse.ops.dtypes import BOOL, FLOAT32, FLOAT64, FROM_TORCH, INT32, INT6
 from deferfuse.ops.registry import Lowering, aten
 from deferfuse.record import context
 from deferfuse.record.operators import Operator, Values
-from deferfuse.record.trials import Geometry, Outcome
+from deferfuse.record.planning.trials import Geometry, Outcome
 from deferfuse.xla import client
 
 

@@ -8,12 +8,12 @@ import torch
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
-from deferfuse.record.decompose import Tracer, check_decomposes, is_lowered
-from deferfuse.record.inference import infer
 from deferfuse.record.operators import tensors_in
+from deferfuse.record.planning.decompose import Tracer, check_decomposes, is_lowered
+from deferfuse.record.planning.inference import infer
+from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
+from deferfuse.record.planning.trials import Geometry, Outcome
 from deferfuse.record.signature import Call
-from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype, flatten
-from deferfuse.record.trials import Geometry, Outcome
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from deferfuse.graph.arrays import Sizes
-from deferfuse.record.trials import Geometry, Outcome, Trial
+from deferfuse.record.planning.trials import Geometry, Outcome, Trial
 
 NAMES = frozenset({"convolution", "convolution_backward"})
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import torch
 
 from deferfuse.graph.arrays import dense_order, extent
-from deferfuse.record import convolutions
 from deferfuse.record.operators import Operator, Values
-from deferfuse.record.trials import Geometry, Outcome, Trial, byte_span
+from deferfuse.record.planning import convolutions
+from deferfuse.record.planning.trials import Geometry, Outcome, Trial, byte_span
 
 _Result = TypeVar("_Result")
 

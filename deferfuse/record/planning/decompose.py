@@ -17,11 +17,11 @@ from deferfuse.ops import registry, schemas, tpu_limits
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.schemas import Op
 from deferfuse.record import host_memory
-from deferfuse.record.inference import infer
 from deferfuse.record.operators import Operator, Values, map_tensors, operator_of, tensors_in
+from deferfuse.record.planning.inference import infer
+from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
+from deferfuse.record.planning.trials import Geometry
 from deferfuse.record.signature import storage_id
-from deferfuse.record.steps import Builder, Given, Unplannable, array_dtype, flatten
-from deferfuse.record.trials import Geometry
 
 # A longer trace is a Python loop over elements, which compiles slower than the CPU runs it.
 _MOST_STEPS = 4000
