@@ -81,7 +81,7 @@ def wav2vec2(folder: Path, width: int, layers: int) -> str:
         **_encoder(width, layers),
         vocab_size=len(letters),
         conv_dim=[width // 2] * 7,
-        num_conv_pos_embedding_groups=max(2, width // 48),
+        num_conv_pos_embedding_groups=16 if width % 256 == 0 else 2,
     )
     tokenizer = transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     extractor = transformers.Wav2Vec2FeatureExtractor()

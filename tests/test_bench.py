@@ -12,6 +12,7 @@ from bench import measure, targets
 from tests.support import ROOT
 
 
+@pytest.mark.long
 def test_a_run_checks_outputs_and_writes_json_and_a_chart(tmp_path):
     options = "--workloads mlp --contenders native fused ceiling --rounds 1 --seconds 0"
     command = [sys.executable, "-m", "bench", *options.split(), "--output", tmp_path / "run.json"]

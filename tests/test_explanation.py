@@ -1,3 +1,4 @@
+import re
 import warnings
 from html.parser import HTMLParser
 
@@ -5,8 +6,9 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse import explanation
 from deferfuse.runtime.journal import journal
-from tests.support import on_device, this_line
+from tests.support import ROOT, on_device, this_line
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -97,3 +99,20 @@ def test_the_page_draws_each_role_loads_nothing_and_keeps_text_as_text(tmp_path)
     assert not any(
         tag == "script" or {"src", "href"} & set(attributes) for tag, attributes in page.found
     )
+
+
+def test_every_reason_for_a_cut_has_its_words():
+    source = "".join(path.read_text() for path in (ROOT / "deferfuse").rglob("*.py"))
+    reasons = set(re.findall(r'materialize\([\w.]+, "([a-z ]+)"', source))
+    assert {"collective", "event"} < reasons <= explanation._REASONS.keys()
+
+
+def test_the_page_draws_padded_and_compiled_graphs(tmp_path):
+    compiled = torch.compile(lambda x: x.sin().sum(0), backend="tpu", dynamic=True)
+    for length in (9, 11, 13):
+        result = compiled(on_device(length, 3)).neg()
+        torch.tpu.Event(enable_timing=True).record()
+        result.cpu()
+    deferfuse.explain().save(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "padded to serve sizes" in page and "an event was timed" in page

@@ -19,6 +19,8 @@ _REASONS = {
     "length": "the region reached its greatest length",
     "memory": "pending ops held too much uploaded data",
     "fallback": "an op had to run on the CPU",
+    "collective": "a collective needed a module of its own, or a fused one began or ended",
+    "event": "an event was timed or waited for",
     "block exit": "a defer_and_fuse block ended",
     "strict": "Strict mode launches each op",
     "debug": "Debug mode launches each op",

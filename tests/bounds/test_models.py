@@ -70,8 +70,11 @@ def test_sampling_draws_what_exact_executables_draw():
         assert sample(0, 7) == first[:14]
 
 
-@pytest.mark.parametrize("shuffled", [True, pytest.param(False, marks=long)])
-def test_training_on_a_hundred_lengths(shuffled):
+@pytest.mark.parametrize(
+    ("count", "shuffled"),
+    [(20, True), pytest.param(100, True, marks=long), pytest.param(100, False, marks=long)],
+)
+def test_training_on_many_lengths(count, shuffled):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes, **dropouts)
@@ -82,7 +85,7 @@ def test_training_on_a_hundred_lengths(shuffled):
     def train(device):
         model, generator = copy.deepcopy(initial).to(device), torch.Generator().manual_seed(1)
         optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
-        for length in lengths:
+        for length in lengths[:count]:
             tokens = torch.randint(50, (4, length), generator=generator)
             mask = torch.arange(length) < torch.tensor([[length], [length // 2], [7], [9]])
             batch = [each.to(device) for each in (tokens, mask.long(), tokens[:, 0] % 2)]

@@ -50,7 +50,7 @@ def gcs():
     server.stop()
 
 
-@pytest.mark.parametrize("store", ["s3", "gcs"])
+@pytest.mark.parametrize("store", ["s3", pytest.param("gcs", marks=pytest.mark.long)])
 def test_a_second_process_compiles_nothing(request, store):
     root, variables = request.getfixturevalue(store)
     compiles, _, _ = counts(start(tier3=root, **variables))
@@ -65,6 +65,7 @@ def test_a_second_process_compiles_nothing(request, store):
     assert f"deleted {compiles}, kept 0" in run_python(clear, **tiers, **variables).output
 
 
+@pytest.mark.long
 def test_a_store_that_never_answers_costs_one_warning():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"

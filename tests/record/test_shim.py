@@ -38,6 +38,7 @@ def builds_once_there_are(folder, count):
     raise TimeoutError
 
 
+@pytest.mark.long
 def test_eight_processes_build_once_even_after_a_killed_build(compiler, tmp_path):
     code = "import torch; assert torch.tpu.is_available()"
     with start_python(code, **compiler) as killed:

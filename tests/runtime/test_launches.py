@@ -175,6 +175,7 @@ def test_flickering_liveness_stops_compiling(fused, monkeypatch):
     assert deferfuse.stats().compiles <= 10
 
 
+@pytest.mark.long
 def test_thousands_of_dependent_ops_need_no_recursion(fused):
     def program(device):
         state = torch.arange(3).to(device)

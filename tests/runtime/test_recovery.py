@@ -67,7 +67,15 @@ def test_while_nothing_compiles_everything_stays_pending(fused, monkeypatch):
     torch.testing.assert_close(y.cpu(), x.cpu().sin() * 3)
 
 
-def test_ctrl_c_during_a_compile_loses_nothing(fused, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_during_a_compile_loses_nothing(fused, ctrl_c, monkeypatch):
     build, interrupted = building.build, threading.Event()
 
     def slow_build(program):
@@ -86,7 +94,7 @@ def test_ctrl_c_during_a_compile_loses_nothing(fused, monkeypatch):
     assert deferfuse.stats().compiles == 1
 
 
-def test_ctrl_c_just_after_a_launch_does_not_repeat_it(fused, monkeypatch):
+def test_ctrl_c_just_after_a_launch_does_not_repeat_it(fused, ctrl_c, monkeypatch):
     x = torch.zeros(4).to("tpu")
     x.add_(1).add_(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
