@@ -1,99 +1,118 @@
-"""Generation and training on changing lengths, beside native eager: `python -m bench.shapes`."""
+"""Generation and training on changing lengths, beside native eager: `python -m bench.shapes`.
+
+Each contender has a process of its own, and the native one has no device.
+"""
 
 import argparse
-import copy
+import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from typing import NamedTuple
 
 import torch
-import transformers
-
-import deferfuse
 
 _TOKENS = 100
 _PROMPTS = ("The history of the city of Paris begins", "Once upon a time there was")
-Work = Callable[[int], object]  # given which prompt or which pass over the data
+Work = Callable[[int], list]  # given how many runs came before
 
 
-def generation(name: str) -> Iterator[Work]:
-    """For the CPU, then for the device."""
+def generation(name: str, device: str) -> Work:
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
     options = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
-    for model in (original, copy.deepcopy(original).to("tpu")):
 
-        def work(turn: int, model: transformers.PreTrainedModel = model) -> object:
-            prompt = tokenizer(_PROMPTS[min(turn, 1)], return_tensors="pt").to(model.device)
-            return model.generate(**prompt, **options, pad_token_id=tokenizer.eos_token_id).tolist()
+    def work(turn: int) -> list:
+        prompt = tokenizer(_PROMPTS[min(turn, 1)], return_tensors="pt").to(device)
+        return model.generate(**prompt, **options, pad_token_id=tokenizer.eos_token_id).tolist()
 
-        yield work
+    return work
 
 
-def training() -> Iterator[Work]:
+def training(device: str) -> Work:
     """A BERT of two layers and width 256, on batches of 8 at each length from 10 to 109."""
+    import transformers
+
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
     dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     config = transformers.BertConfig(vocab_size=2000, num_hidden_layers=2, **sizes, **dropouts)
-    original = transformers.BertForSequenceClassification(config)
+    model = transformers.BertForSequenceClassification(config).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     batches = [torch.randint(2000, (8, length)) for length in range(10, 110)]
     random.Random(0).shuffle(batches)
-    for model in (original, copy.deepcopy(original).to("tpu")):
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
-        def work(turn: int, model=model, optimizer=optimizer) -> object:
-            losses = []
-            for batch in batches:
-                tokens = batch.to(model.device)
-                loss = model(tokens, labels=tokens[:, 0] % 2).loss
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                losses.append(loss.item())
-            return losses
+    def work(turn: int) -> list:
+        losses = []
+        for batch in batches:
+            tokens = batch.to(device)
+            loss = model(tokens, labels=tokens[:, 0] % 2).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
 
-        yield work
+    return work
 
 
 WORKLOADS = {
-    "distilgpt2": (lambda: generation("distilbert/distilgpt2"), 20),
-    "smollm2": (lambda: generation("HuggingFaceTB/SmolLM2-135M-Instruct"), 20),
+    "distilgpt2": (partial(generation, "distilbert/distilgpt2"), 20),
+    "smollm2": (partial(generation, "HuggingFaceTB/SmolLM2-135M-Instruct"), 20),
     "bert": (training, 12),
 }
 
 
-def _turn(contenders: list[Work], turn: int) -> tuple[float, float, int]:
-    """The CPU's seconds, the device's, and its compiles."""
-    seconds, results = [], []
-    deferfuse.reset_stats()
-    for work in contenders:
+class Run(NamedTuple):
+    results: list
+    seconds: float
+    compiles: int  # so far
+
+
+def _runs(name: str, device: str, count: int) -> list[Run]:
+    if device == "tpu":
+        import deferfuse
+
+        torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
+    torch.manual_seed(0)
+    work, runs = WORKLOADS[name][0](device), []
+    for turn in range(count):
         start = time.perf_counter()
-        results.append(torch.tensor(work(turn)))
-        seconds.append(time.perf_counter() - start)
-    tolerance = 1e-3 if results[0].is_floating_point() else 0
-    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=0)
-    return seconds[0], seconds[1], deferfuse.stats().compiles
+        results, seconds = work(turn), time.perf_counter() - start
+        runs.append(Run(results, seconds, deferfuse.stats().compiles if device == "tpu" else 0))
+    return runs
+
+
+def _apart(name: str, device: str, count: int) -> list[Run]:
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = str(int(device == "tpu"))
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_runs, name, device, count).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.shapes", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2, help="warm runs")
     options = parser.parse_args()
-    torch.manual_seed(0)
-    torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
     print("| Workload | Compiles (target) | First run | Second run's compiles | Native, warm "
           "| deferfuse, warm | Against native |\n|---|---|---|---|---|---|---|")  # fmt: skip
     for name in options.workloads:
-        make, most = WORKLOADS[name]
-        contenders = list(make())
-        (_, cold, compiles), (_, _, later) = _turn(contenders, 0), _turn(contenders, 1)
-        turns = [_turn(contenders, 2) for _ in range(options.rounds)]
-        native, ours = (statistics.median(turn[at] for turn in turns) for at in (0, 1))
+        native, ours = (_apart(name, device, 2 + options.rounds) for device in ("cpu", "tpu"))
+        got, wanted = (torch.tensor([run.results for run in runs[1:]]) for runs in (ours, native))
+        tolerance = 1e-3 if wanted.is_floating_point() else 0
+        torch.testing.assert_close(got, wanted, rtol=tolerance, atol=0)
+        torch.testing.assert_close(ours[0].results, native[0].results, rtol=tolerance, atol=0)
+        warm = [statistics.median(run.seconds for run in runs[2:]) for runs in (native, ours)]
+        first, second = ours[:2]
         print(
-            f"| {name} | {compiles} ({most}) | {cold:.0f} s | {later} | {native:.2f} s "
-            f"| {ours:.2f} s | {native / ours:.2f}x |",
+            f"| {name} | {first.compiles} ({WORKLOADS[name][1]}) | {first.seconds:.0f} s "
+            f"| {second.compiles - first.compiles} | {warm[0]:.2f} s | {warm[1]:.2f} s "
+            f"| {warm[0] / warm[1]:.2f}x |",
             flush=True,
         )
 
