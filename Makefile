@@ -35,7 +35,13 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
-	$(INSTALL) --editable ".[$*]"
-	$(if $(filter test,$*),$(INSTALL) --no-deps torchrec)
+# libtpu is built only for Linux on x86-64, and not every package index carries it.
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-deps torchrec
+	$(INSTALL) libtpu || echo "libtpu cannot be installed, so the TPU compiler's tests will be skipped."
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.base
+	$(INSTALL) --editable ".[lint]"
 	touch $@

@@ -80,7 +80,7 @@ def lookups(checked: bool) -> tuple[float]:
 
     _start()
     if not checked:
-        tracing._PlanRun.require = lambda *_: None
+        tracing.PlanRun.require = lambda *_: None
     table, ids = torch.randn(50257, 256).to("tpu"), torch.randint(50257, (8, 512)).to("tpu")
     return (_seconds(lambda: torch.nn.functional.embedding(ids, table).sum().item(), 1000),)
 

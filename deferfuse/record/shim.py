@@ -64,15 +64,17 @@ def _command(output: Path) -> list[str]:
             f"The tpu device needs a C++ compiler once, and `{compiler[0]}` was not found. "
             "Install one (`apt install g++`), or name it in the CXX variable. " + _WITHOUT_IT
         )
-    root = Path(torch.__file__).parent
-    headers = (root / "include", root / "include/torch/csrc/api/include")
+    # It takes a while to import, and a shim that is built already does not need it.
+    from torch.utils import cpp_extension
+
+    headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     return [
         *compiler,
         *("-std=c++20", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *(f"-isystem{folder}" for folder in (*headers, sysconfig.get_path("include"))),
+        *(f"-isystem{folder}" for folder in headers),
         str(_SOURCES / "shim.cpp"),
-        f"-L{root / 'lib'}",
+        *(f"-L{folder}" for folder in cpp_extension.library_paths()),
         *("-lc10", "-ltorch_cpu", "-ltorch_python"),
         *("-o", str(output)),
     ]

@@ -14,6 +14,8 @@ DeviceError = jax.errors.JaxRuntimeError
 
 # Without these an upload on the CPU may share the host's memory, or read it later.
 _COPY_NOW = xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+# Before 0.11, jaxlib's check of a result refuses one that `execute_sharded` made.
+_UNCHECKED = {"_skip_checks": True} if jax.__version_info__ < (0, 11) else {}
 
 
 @cache
@@ -51,7 +53,7 @@ def download(buffer: Buffer) -> np.ndarray:
 
 def result_handler(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     abstract, placed, _ = _placement(shape, dtype)
-    return xla_client.array_result_handler(abstract, placed, committed=True, _skip_checks=True)
+    return xla_client.array_result_handler(abstract, placed, committed=True, **_UNCHECKED)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
