@@ -25,7 +25,7 @@ def pytest_configure(config):
 def platform_of_the_suite(request):
     rehearses = request.config.getoption("--plan-for-tpu")
     with planning_for_a_tpu() if rehearses else contextlib.nullcontext():
-        if client.platform() == "tpu":
+        if client.backend().name == "tpu":
             # This process holds the chip, perhaps the only one, so those that tests start cannot.
             os.environ["DEFERFUSE_PLATFORM"] = "cpu"
         yield
@@ -33,9 +33,9 @@ def platform_of_the_suite(request):
 
 @pytest.fixture(autouse=True)
 def true_float32(request, platform_of_the_suite):
-    if client.planning_platform() == "tpu":
+    if client.planning_backend().name == "tpu":
         if marker := request.node.get_closest_marker("off_tpu"):
             pytest.skip(marker.args[0])
         # The CPU's tolerances do not allow for a TPU's default of one bfloat16 pass.
-        if client.platform() == "tpu":
+        if client.backend().name == "tpu":
             torch.set_float32_matmul_precision("highest")

@@ -228,7 +228,7 @@ class Gate:
         known.terms = terms if own == terms else own
         self._terms.put(known.sequence, known.terms or own, len(graph.nodes) + 16)
         # The CPU cannot reduce in place, so a donation would only add a copy.
-        donates = len(graph.nodes) > 1 or client.platform() != "cpu"
+        donates = len(graph.nodes) > 1 or not client.backend().is_host
         donors = _overwritten(graph) if donates else ()
         program = analyze(graph.nodes, own.outputs, donors, own.offsets)
         known.recipe = Recipe(region, graph, replace(program, options=options.chosen))

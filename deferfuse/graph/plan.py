@@ -61,7 +61,7 @@ class Rule(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def fuses(self) -> bool: ...
+    def weight(self) -> int: ...
     @property
     def effect(self) -> bool: ...
     @property
@@ -148,8 +148,8 @@ class Plan:
         self.checked = any("require" in step.rule.needs for step in steps)
         self.has_effect = any(step.rule.effect for step in steps)
         self.word_count = len(slots) + SEED_WORDS * self.random
-        fuses = not offset_views and all(step.rule.fuses for step in steps)
-        self.weight = LIGHT if fuses else HEAVY
+        weights = (step.rule.weight for step in steps)
+        self.weight = HEAVY if offset_views else max(weights, default=LIGHT)
         self._follow_data(operand_count, fresh)
         self._hash()
 

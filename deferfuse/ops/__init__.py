@@ -7,6 +7,8 @@ from pathlib import Path
 
 import xxhash
 
+PACKAGE = Path(__file__).parent.parent
+
 
 @cache
 def load() -> None:
@@ -17,10 +19,8 @@ def load() -> None:
 
 @cache
 def source_version() -> int:
-    """A hash of all the code that decides what StableHLO a key stands for."""
-    package = Path(__file__).parent.parent
+    """A hash of the whole package, so that no move of a file can leave a stale executable."""
     digest = xxhash.xxh3_64()
-    for folder in ("graph", "bounds", "ops", "xla"):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.intdigest()

@@ -9,7 +9,7 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.comparisons import clamp, minimum
-from deferfuse.ops.registry import aten, elementwise, lowering
+from deferfuse.ops.registry import Shapes, aten, elementwise, lowering
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -30,12 +30,12 @@ def threshold(array: Array, limit: Array, value: Array) -> Array:
     return jnp.where(array <= limit, value, array)
 
 
-@elementwise(aten.threshold_backward)
+@elementwise(aten.threshold_backward, shapes=Shapes.UNCHECKED)
 def threshold_backward(gradient: Array, array: Array, limit: Array) -> Array:
     return jnp.where(array <= limit, 0, gradient)
 
 
-@elementwise(aten.hardtanh_backward)
+@elementwise(aten.hardtanh_backward, shapes=Shapes.UNCHECKED)
 def hardtanh_backward(gradient: Array, array: Array, low: Array, high: Array) -> Array:
     return jnp.where((array <= low) | (array >= high), 0, gradient)
 
@@ -45,12 +45,12 @@ def leaky_relu(array: Array, slope: Array) -> Array:
     return jnp.where(array > 0, array, array * slope)
 
 
-@elementwise(aten.leaky_relu_backward)
+@elementwise(aten.leaky_relu_backward, shapes=Shapes.UNCHECKED)
 def leaky_relu_backward(gradient: Array, array: Array, slope: Array, is_result: bool) -> Array:
     return jnp.where(array > 0, gradient, gradient * slope)
 
 
-@elementwise(aten._prelu_kernel_backward)
+@elementwise(aten._prelu_kernel_backward, shapes=Shapes.UNCHECKED)
 def prelu_backward(gradient: Array, array: Array, slope: Array) -> tuple[Array, Array]:
     of_slope = jnp.where(array > 0, 0, gradient * array)
     return leaky_relu_backward(gradient, array, slope, False), of_slope
@@ -61,7 +61,7 @@ def elu(array: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
     return jnp.where(array > 0, array * scale, lax.expm1(array * input_scale) * (alpha * scale))
 
 
-@elementwise(aten.elu_backward)
+@elementwise(aten.elu_backward, shapes=Shapes.UNCHECKED)
 def elu_backward(
     gradient: Array, alpha: Array, scale: Array, input_scale: Array, is_result: bool, array: Array
 ) -> Array:
@@ -75,12 +75,12 @@ def sigmoid(array: Array) -> Array:
     return lax.logistic(array)
 
 
-@elementwise(aten.sigmoid_backward)
+@elementwise(aten.sigmoid_backward, shapes=Shapes.UNCHECKED)
 def sigmoid_backward(gradient: Array, output: Array) -> Array:
     return gradient * jnp.conj((1 - output) * output)
 
 
-@elementwise(aten.tanh_backward)
+@elementwise(aten.tanh_backward, shapes=Shapes.UNCHECKED)
 def tanh_backward(gradient: Array, output: Array) -> Array:
     return gradient * jnp.conj(1 - output * output)
 
@@ -93,7 +93,7 @@ def logit(array: Array, margin: Array | None) -> Array:
     return lax.log(array / (1 - array))
 
 
-@elementwise(aten.logit_backward, runtime={"eps"})
+@elementwise(aten.logit_backward, runtime={"eps"}, shapes=Shapes.UNCHECKED)
 def logit_backward(gradient: Array, array: Array, margin: Array | None) -> Array:
     slope = gradient / (array * (1 - array))
     unclamped = jnp.where((array < 0) | (array > 1), jnp.nan, slope)
@@ -108,7 +108,7 @@ def silu(array: Array) -> Array:
     return array / (1 + lax.exp(-array))
 
 
-@elementwise(aten.silu_backward)
+@elementwise(aten.silu_backward, shapes=Shapes.UNCHECKED)
 def silu_backward(gradient: Array, array: Array) -> Array:
     gate = sigmoid(array)
     return gradient * gate * (1 + array * (1 - gate))
@@ -126,7 +126,7 @@ def gelu(array: Array, *, approximate: str) -> Array:
     return 0.5 * array * (1 + _gelu_gate(array, approximate))
 
 
-@elementwise(aten.gelu_backward)
+@elementwise(aten.gelu_backward, shapes=Shapes.UNCHECKED)
 def gelu_backward(gradient: Array, array: Array, *, approximate: str) -> Array:
     gate = _gelu_gate(array, approximate)
     if approximate == "tanh":
@@ -141,7 +141,7 @@ def softplus(array: Array, beta: Array, limit: Array) -> Array:
     return jnp.where(array * beta > limit, array, lax.log1p(lax.exp(array * beta)) / beta)
 
 
-@elementwise(aten.softplus_backward)
+@elementwise(aten.softplus_backward, shapes=Shapes.UNCHECKED)
 def softplus_backward(gradient: Array, array: Array, beta: Array, limit: Array) -> Array:
     return jnp.where(array * beta > limit, gradient, gradient * sigmoid(array * beta))
 
@@ -155,7 +155,7 @@ def mish(array: Array) -> Array:
     return array * _mish_gate(array)
 
 
-@elementwise(aten.mish_backward)
+@elementwise(aten.mish_backward, shapes=Shapes.UNCHECKED)
 def mish_backward(gradient: Array, array: Array) -> Array:
     gate = _mish_gate(array)
     return gradient * (gate + array * sigmoid(array) * (1 - gate * gate))
@@ -167,7 +167,7 @@ def log_sigmoid(array: Array) -> tuple[Array, Array]:
     return jnp.minimum(array, 0) - lax.log1p(decay), decay
 
 
-@elementwise(aten.log_sigmoid_backward, shape_only={"buffer"})
+@elementwise(aten.log_sigmoid_backward, shape_only={"buffer"}, shapes=Shapes.UNCHECKED)
 def log_sigmoid_backward(gradient: Array, array: Array, buffer: ArrayType) -> Array:
     return gradient * sigmoid(-array)
 
@@ -177,7 +177,7 @@ def hardsigmoid(array: Array) -> Array:
     return clamp(array + 3, jnp.zeros_like(array), jnp.full_like(array, 6)) / 6
 
 
-@elementwise(aten.hardsigmoid_backward)
+@elementwise(aten.hardsigmoid_backward, shapes=Shapes.UNCHECKED)
 def hardsigmoid_backward(gradient: Array, array: Array) -> Array:
     return jnp.where(jnp.abs(array) < 3, gradient / 6, 0)
 
@@ -187,7 +187,7 @@ def hardswish(array: Array) -> Array:
     return array * hardsigmoid(array)
 
 
-@elementwise(aten.hardswish_backward)
+@elementwise(aten.hardswish_backward, shapes=Shapes.UNCHECKED)
 def hardswish_backward(gradient: Array, array: Array) -> Array:
     return jnp.where(array <= -3, 0, jnp.where(array < 3, gradient * (array / 3 + 0.5), gradient))
 
@@ -202,24 +202,26 @@ def softshrink(array: Array, width: Array) -> Array:
     return jnp.where(jnp.abs(array) <= width, 0, jnp.where(array > 0, array - width, array + width))
 
 
-@elementwise(aten.hardshrink_backward, aten.softshrink_backward, promotion="compare")
+@elementwise(
+    aten.hardshrink_backward, aten.softshrink_backward, promotion="compare", shapes=Shapes.UNCHECKED
+)
 def shrink_backward(gradient: Array, array: Array, width: Array) -> Array:
     return jnp.where(jnp.abs(array) <= width, 0, gradient)
 
 
-@lowering(aten.glu)
+@lowering(aten.glu, shapes=Shapes.CHEAP, pads=True)
 def gated_linear_unit(array: Array, dim: int) -> Array:
     value, gate = jnp.split(dtypes.widen(array), 2, dim)
     return value * sigmoid(gate)
 
 
-@lowering(aten.glu_backward)
+@lowering(aten.glu_backward, shapes=Shapes.UNCHECKED, pads=True)
 def gated_linear_unit_backward(gradient: Array, array: Array, dim: int) -> Array:
     value, gate = jnp.split(dtypes.widen(array), 2, dim)
     gradient, gate = dtypes.widen(gradient), sigmoid(gate)
     return jnp.concatenate([gradient * gate, sigmoid_backward(gradient * value, gate)], dim)
 
 
-@lowering(aten.glu_jvp, shape_only={"glu"})
+@lowering(aten.glu_jvp, shape_only={"glu"}, pads=True)
 def gated_linear_unit_tangent(output: ArrayType, array: Array, tangent: Array, dim: int) -> Array:
     return jax.jvp(lambda each: gated_linear_unit(each, dim), (array,), (tangent,))[1]

@@ -9,7 +9,7 @@ import torch
 from jax import Array
 
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import Arguments, Require, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 from deferfuse.ops.selections import Selection, checked
 
 Indices = Sequence[torch.Tensor | None]
@@ -44,7 +44,13 @@ def _select(array: Array, indices: list[Array | None], require: Require) -> Sele
     return Selection.of_slices(array.shape, safe)
 
 
-@lowering(aten.index.Tensor, aten._unsafe_index.Tensor, accepts=_has_no_mask)
+@lowering(
+    aten.index.Tensor,
+    aten._unsafe_index.Tensor,
+    accepts=_has_no_mask,
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def index(array: Array, indices: list[Array | None], *, require: Require) -> Array:
     return _select(array, indices, require).read(array)
 
@@ -59,7 +65,14 @@ def _put_under_mask(array: Array, axis: int, mask: Array, values: Array, accumul
     return jnp.where(mask, array + values if accumulate else values, array)
 
 
-@lowering(aten.index_put, aten._index_put_impl, aten._unsafe_index_put, accepts=_needs_no_count)
+@lowering(
+    aten.index_put,
+    aten._index_put_impl,
+    aten._unsafe_index_put,
+    accepts=_needs_no_count,
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def index_put(
     array: Array,
     indices: list[Array | None],

@@ -18,7 +18,7 @@ def _scaled(array: Array, alpha: Array | int) -> Array:
     return array if isinstance(alpha, int) else array * alpha
 
 
-@elementwise(aten.add, special=_DEFAULT_ALPHA)
+@elementwise(aten.add, special=_DEFAULT_ALPHA, accumulates=True)
 def add(left: Array, right: Array, *, alpha: Array | int) -> Array:
     return left + _scaled(right, alpha)
 

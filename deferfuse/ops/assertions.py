@@ -4,7 +4,7 @@ import torch
 from jax import Array
 
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import Require, lowering
+from deferfuse.ops.registry import Require, Shapes, lowering
 
 ASSERTION = define(
     "assertion(Tensor condition, str message) -> Tensor",
@@ -16,13 +16,13 @@ PROVIDED = define(
 )
 
 
-@lowering(ASSERTION, infer_on_meta=True)
+@lowering(ASSERTION, shapes=Shapes.META)
 def assertion(condition: Array, message: str, *, require: Require) -> Array:
     require(condition != 0, RuntimeError, f"failed: {message.rstrip('.')}")
     return condition
 
 
-@lowering(PROVIDED, infer_on_meta=True, fuses=True)
+@lowering(PROVIDED, shapes=Shapes.META, fuses=True)
 def provided(value: Array, assertions: list[Array]) -> Array:
     """It reads the assertions only so that their failure spreads to the value."""
     return value

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import FLOAT32, INT32, cast, computation_dtype, widen
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.xla import client, kernels
 
 # The scores of one pass. On a CPU they should stay in its cache, and elsewhere in its memory.
@@ -154,7 +154,7 @@ def _run(function: Callable[..., Arrays], mask: Array | None, *arrays: Array) ->
 
 def _suits_kernel(query: Array, key: Array) -> bool:
     return (
-        client.platform() == "tpu"
+        client.backend().has_mosaic
         and _is_static(query, key)
         and query.dtype in (jnp.float32, jnp.bfloat16)
         and min(query.shape[2], key.shape[2]) >= _SHORTEST_FOR_KERNEL
@@ -188,7 +188,12 @@ def _describe(query: Array, causal: bool, scale: float | None, precision: str) -
     return _Attention(causal, 1 / math.sqrt(query.shape[-1]) if scale is None else scale, precision)
 
 
-@lowering(aten._scaled_dot_product_flash_attention_for_cpu)
+@lowering(
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    shapes=Shapes.COPIED | Shapes.GROUPED_HEADS,
+    pads=True,
+    quadratic=True,
+)
 def attention(
     query: Array,
     key: Array,
@@ -207,7 +212,12 @@ def attention(
     return _run_kernel(plain, "forward", results, attn_mask, key, value, query)
 
 
-@lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+@lowering(
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    shapes=Shapes.COPIED | Shapes.UNCHECKED | Shapes.GROUPED_HEADS,
+    pads=True,
+    quadratic=True,
+)
 def attention_backward(
     gradient: Array,
     query: Array,

@@ -14,7 +14,7 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.dtypes import BOOL, BYTE, FLOAT64
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import lowering
+from deferfuse.ops.registry import Shapes, lowering
 from deferfuse.ops.schemas import Op
 from deferfuse.xla import collectives
 
@@ -43,7 +43,7 @@ ALL_GATHER = _define("all_gather", _OUT_OF_PLACE)
 ALL_TO_ALL = _define("all_to_all", _OUT_OF_PLACE)
 REDUCE_SCATTER = _define("reduce_scatter", f"{_OUT_OF_PLACE}, str combiner")
 
-_collective = partial(lowering, effect=True, infer_on_meta=True, shape_only={"outputs"})
+_collective = partial(lowering, effect=True, shapes=Shapes.META, shape_only={"outputs"})
 
 
 def _moved(move: Callable[[Array], Array], array: Array) -> Array:

@@ -5,7 +5,7 @@ from jax import Array
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import aten, elementwise, lowering
+from deferfuse.ops.registry import Shapes, aten, elementwise, lowering
 
 
 @elementwise(aten.eq, promotion="compare")
@@ -77,6 +77,6 @@ def where(condition: Array, chosen: Array, otherwise: Array, *, result: ArrayTyp
     )
 
 
-@lowering(aten.masked_fill, fuses=True)
+@lowering(aten.masked_fill, fuses=True, shapes=Shapes.COPIED)
 def masked_fill(array: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, dtypes.cast(value, array.dtype), array)

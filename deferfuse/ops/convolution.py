@@ -10,10 +10,9 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.convolution_forms import Convolution
 from deferfuse.ops.dtypes import cast, widen
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.resampling import Taps, resample, resample_backward
 from deferfuse.ops.spatial import Sizes, per_axis
-from deferfuse.ops.tpu_limits import off_tpu_for
 
 
 def _describe(
@@ -34,7 +33,13 @@ def _apply(maps: Convolution, weight: Array, name: str, *operands: Array) -> Arr
     return result
 
 
-@lowering(aten.convolution, aten._convolution.default, accepts=off_tpu_for(torch.int64))
+@lowering(
+    aten.convolution,
+    aten._convolution.default,
+    limits={"tpu": [torch.int64]},
+    shapes=Shapes.CONVOLUTION,
+    pads=True,
+)
 def convolution(
     source: Array,
     weight: Array,
@@ -60,7 +65,7 @@ def convolution(
     return output + cast(bias, output.dtype).reshape(-1, *[1] * (output.ndim - 2))
 
 
-@lowering(aten.convolution_backward)
+@lowering(aten.convolution_backward, shapes=Shapes.CONVOLUTION | Shapes.UNCHECKED, pads=True)
 def convolution_backward(
     gradient: Array,
     source: Array,
@@ -90,7 +95,7 @@ def convolution_backward(
     )
 
 
-@lowering(aten.conv_tbc, accepts=off_tpu_for(torch.int64))
+@lowering(aten.conv_tbc, limits={"tpu": [torch.int64]}, pads=True)
 def conv_tbc(
     source: Array, weight: Array, bias: Array, padding: int, *, result: ArrayType, precision: str
 ) -> Array:
@@ -112,14 +117,14 @@ def _patch_taps(sizes: Sequence[int], *window: list[int]) -> list[Taps]:
     return taps
 
 
-@lowering(aten.im2col)
+@lowering(aten.im2col, shapes=Shapes.CHEAP, pads=True)
 def im2col(source: Array, kernel: list[int], *window: list[int]) -> Array:
     patches = resample(source, _patch_taps(source.shape[-2:], kernel, *window))
     rows, columns = np.floor_divide(patches.shape[-2:], kernel)
     return patches.reshape(-1, kernel[0], rows, kernel[1], columns).swapaxes(2, 3)
 
 
-@lowering(aten.col2im)
+@lowering(aten.col2im, shapes=Shapes.CHEAP, pads=True)
 def col2im(patches: Array, sizes: list[int], kernel: list[int], *window: list[int]) -> Array:
     taps = _patch_taps(sizes, kernel, *window)
     height, width = (len(each.positions) for each in taps)

@@ -4,10 +4,17 @@ from jax import Array
 from torch import Tensor
 
 from deferfuse.graph.arrays import ArrayType, dense_order, extent
-from deferfuse.ops.registry import aten, lowering, rewrite
+from deferfuse.ops.registry import Memory, Shapes, aten, lowering, rewrite
 
 
-@lowering(aten.clone, aten._to_copy, aten.lift_fresh_copy, fuses=True)
+@lowering(
+    aten.clone,
+    aten._to_copy,
+    aten.lift_fresh_copy,
+    fuses=True,
+    shapes=Shapes.COPIED,
+    only_copies=True,
+)
 def clone(source: Array) -> Array:
     return source
 
@@ -21,31 +28,39 @@ def lazy_clone(source: Tensor) -> Tensor:
     return source.as_strided([extent(shape, strides)], [1]).clone().as_strided(shape, strides)
 
 
-@lowering(aten.copy.default, aten.fill, aten.full_like, shape_only={"self"}, fuses=True)
+@lowering(
+    aten.copy.default,
+    aten.fill,
+    aten.full_like,
+    shape_only={"self"},
+    fuses=True,
+    shapes=Shapes.COPIED,
+    only_copies=True,
+)
 def overwrite(target: ArrayType, source: Array) -> Array:
     return source
 
 
-@lowering(aten.zero, shape_only={"self"}, fuses=True)
+@lowering(aten.zero, shape_only={"self"}, fuses=True, shapes=Shapes.COPIED, only_copies=True)
 def zero(target: ArrayType) -> bool:
     return False
 
 
-@lowering(aten._efficientzerotensor.default, fuses=True)
+@lowering(aten._efficientzerotensor.default, memory=Memory.UNTOUCHED, fuses=True, only_copies=True)
 def zero_gradient(sizes: list[int]) -> bool:
     return False
 
 
-@lowering(aten.full.default, fuses=True)
+@lowering(aten.full.default, fuses=True, shapes=Shapes.COPIED, only_copies=True)
 def full(sizes: list[int], value: Array) -> Array:
     return value
 
 
-@lowering(aten.new_full, shape_only={"self"}, fuses=True)
+@lowering(aten.new_full, shape_only={"self"}, fuses=True, shapes=Shapes.COPIED, only_copies=True)
 def new_full(prototype: ArrayType, sizes: list[int], value: Array) -> Array:
     return value
 
 
-@lowering(aten.scalar_tensor, fuses=True)
+@lowering(aten.scalar_tensor, fuses=True, shapes=Shapes.COPIED, only_copies=True)
 def scalar_tensor(value: Array) -> Array:
     return value

@@ -16,7 +16,7 @@ from torch import Tensor
 from deferfuse.ops.dtypes import INT32, cast
 from deferfuse.ops.losses import checked_labels
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import Require, aten, lowering, rewrite
+from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
 
 Lengths = Sequence[int] | Tensor
 
@@ -79,7 +79,7 @@ class _Lattice:
         self.loss = -jax.nn.logsumexp(ends, 1)
 
 
-@lowering(_FORWARD, infer_on_meta=True)
+@lowering(_FORWARD, shapes=Shapes.META)
 def ctc_loss(
     scores: Array, targets: Array, lengths: Array, blank: int, *, require: Require
 ) -> tuple[Array, Array]:
@@ -87,7 +87,7 @@ def ctc_loss(
     return lattice.loss, jnp.where(lattice.live, lattice.forward, -jnp.inf).swapaxes(0, 1)
 
 
-@lowering(_BACKWARD, infer_on_meta=True)
+@lowering(_BACKWARD, shapes=Shapes.META)
 def ctc_loss_backward(
     gradient: Array,
     scores: Array,

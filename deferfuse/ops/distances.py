@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 # XLA does not always fuse the differences into their sum, and all of them may take gigabytes.
 _MOST_DIFFERENCES = 2**24
@@ -44,7 +44,7 @@ def _norm(differences: Array, order: float) -> Array:
     return (gaps**order).sum(-1) ** (1 / order)
 
 
-@lowering(aten._cdist_forward)
+@lowering(aten._cdist_forward, pads=True)
 def cross_distances(first: Array, second: Array, order: float, mode: int | None = None) -> Array:
     return _by_rows(partial(_norm, order=order), first, second)
 
@@ -62,7 +62,7 @@ def _slopes(differences: Array, distances: Array, order: float) -> Array:
     return jnp.where((differences == 0) | (distances == 0), 0, slopes)
 
 
-@lowering(aten._cdist_backward)
+@lowering(aten._cdist_backward, shapes=Shapes.UNCHECKED, pads=True)
 def cross_distances_backward(
     gradient: Array, first: Array, second: Array, order: float, distances: Array
 ) -> Array | int:
@@ -83,7 +83,7 @@ def _pair_positions(count: int) -> tuple[Array, Array, Array]:
     return rows, columns, low * count - (low * (low + 1) >> 1) + high - low - 1
 
 
-@lowering(aten._pdist_forward)
+@lowering(aten._pdist_forward, pads=True)
 def pair_distances(points: Array, order: float, *, result: ArrayType) -> Array:
     square = cross_distances(points, points, order)
     rows, columns, positions = _pair_positions(points.shape[0])
@@ -91,7 +91,7 @@ def pair_distances(points: Array, order: float, *, result: ArrayType) -> Array:
     return jnp.zeros(result.shape, square.dtype).at[positions].set(square, mode="drop")
 
 
-@lowering(aten._pdist_backward)
+@lowering(aten._pdist_backward, shapes=Shapes.UNCHECKED, pads=True)
 def pair_distances_backward(
     gradient: Array, points: Array, order: float, distances: Array
 ) -> Array | int:

@@ -7,7 +7,7 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
 from deferfuse.ops.embeddings import embedding_backward
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.searching import insertion_points
 from deferfuse.ops.selections import (
     Selection,
@@ -50,7 +50,7 @@ def _largest(rows: Array, index: Array, bags: Array, count: int) -> tuple[Array,
     return jnp.where(filled, maxima, 0), jnp.where(filled, rows_of(index, winners), 0)
 
 
-@lowering(aten._embedding_bag, aten._embedding_bag_forward_only)
+@lowering(aten._embedding_bag, aten._embedding_bag_forward_only, pads=True)
 def embedding_bag(
     table: Array,
     index: Array,
@@ -101,7 +101,7 @@ def _frequencies(index: Array, table_rows: int) -> Array:
     return rows_of(counts, jnp.minimum(nth_index, table_rows - 1))
 
 
-@lowering(aten._embedding_bag_dense_backward)
+@lowering(aten._embedding_bag_dense_backward, shapes=Shapes.UNCHECKED, pads=True)
 def embedding_bag_dense_backward(
     gradient: Array,
     index: Array,
@@ -132,7 +132,7 @@ def _known_bags(index: Array, offsets: Array, bags: Array) -> Array:
     return bags if bags.size else _bag_of_each(index.ravel(), offsets)
 
 
-@lowering(aten._embedding_bag_backward)
+@lowering(aten._embedding_bag_backward, shapes=Shapes.UNCHECKED, pads=True)
 def embedding_bag_backward(
     gradient: Array,
     index: Array,
@@ -153,7 +153,7 @@ def embedding_bag_backward(
     )
 
 
-@lowering(aten._embedding_bag_per_sample_weights_backward)
+@lowering(aten._embedding_bag_per_sample_weights_backward, shapes=Shapes.UNCHECKED, pads=True)
 def sample_weights_backward(
     gradient: Array,
     table: Array,

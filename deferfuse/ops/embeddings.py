@@ -4,19 +4,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.selections import Selection, checked, occurrences, rows_of, sum_into_rows
 from deferfuse.ops.vector_norms import limit_norms
 
 
-@lowering(aten.embedding)
+@lowering(aten.embedding, shapes=Shapes.COPIED, pads=True)
 def embedding(
     table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool, *, require: Require
 ) -> Array:
     return rows_of(table, checked(index, table.shape[0], require, IndexError))
 
 
-@lowering(aten.embedding_dense_backward)
+@lowering(aten.embedding_dense_backward, shapes=Shapes.COPIED | Shapes.UNCHECKED, pads=True)
 def embedding_backward(
     gradient: Array, index: Array, rows: int, padding: int, by_frequency: bool
 ) -> Array:
@@ -30,7 +30,7 @@ def embedding_backward(
     return sum_into_rows(rows, index, gradient)
 
 
-@lowering(aten.embedding_renorm, runtime={"max_norm"})
+@lowering(aten.embedding_renorm, runtime={"max_norm"}, pads=True)
 def embedding_renorm(
     table: Array, index: Array, limit: Array, order: float, *, require: Require
 ) -> Array:

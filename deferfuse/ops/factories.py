@@ -11,17 +11,25 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
 from deferfuse.ops.dtypes import FLOAT64, INT32
-from deferfuse.ops.registry import aten, lowering, rewrite
+from deferfuse.ops.registry import Shapes, aten, lowering, rewrite
 
 _BOUNDS = frozenset({"start", "end", "step"})
 
 
-@lowering(aten.arange.default, static=_BOUNDS, shape_only={"end"})
+@lowering(aten.arange.default, static=_BOUNDS, shape_only={"end"}, shapes=Shapes.CHEAP, pads=True)
 def count_up(end: None, *, result: ArrayType) -> Array:
     return lax.iota(dtypes.computation_dtype(result.dtype), result.size)
 
 
-@lowering(aten.arange.start, aten.arange.start_step, aten.range, static=_BOUNDS, shape_only={"end"})
+@lowering(
+    aten.arange.start,
+    aten.arange.start_step,
+    aten.range,
+    static=_BOUNDS,
+    shape_only={"end"},
+    shapes=Shapes.CHEAP,
+    pads=True,
+)
 def progression(start: float, end: None, *, step: float = 1, result: ArrayType) -> Array:
     if not dtypes.is_inexact(result.dtype):
         first, stride = (np.array(int(each)).astype(result.dtype) for each in (start, step))
@@ -56,7 +64,7 @@ def _bounds(start: Array, end: Array, stored: np.dtype, computed: np.dtype) -> l
     return [dtypes.cast(dtypes.cast(each, stored), computed) for each in (start, end)]
 
 
-@lowering(aten.linspace)
+@lowering(aten.linspace, shapes=Shapes.CHEAP, pads=True)
 def linspace(start: Array, end: Array, steps: int, *, result: ArrayType) -> Array:
     inexact = dtypes.is_inexact(result.dtype)
     computed = dtypes.computation_dtype(result.dtype) if inexact else FLOAT64
@@ -64,7 +72,7 @@ def linspace(start: Array, end: Array, steps: int, *, result: ArrayType) -> Arra
     return _evenly_spaced(first, last, steps)
 
 
-@lowering(aten.logspace)
+@lowering(aten.logspace, pads=True)
 def logspace(start: Array, end: Array, steps: int, base: float, *, result: ArrayType) -> Array:
     # A power magnifies the rounding of its exponent, so this is in float64, as on the CPU.
     computed = dtypes.promote_pair(result.dtype, FLOAT64)
@@ -72,7 +80,7 @@ def logspace(start: Array, end: Array, steps: int, base: float, *, result: Array
     return jnp.power(jnp.asarray(base, computed), _evenly_spaced(first, last, steps))
 
 
-@lowering(aten.eye)
+@lowering(aten.eye, shapes=Shapes.CHEAP, pads=True)
 def eye(*sizes: int, result: ArrayType) -> Array:
     rows, columns = (lax.broadcasted_iota(INT32, result.shape, axis) for axis in (0, 1))
     return rows == columns
@@ -89,13 +97,13 @@ def _diagonal_columns(rows: int, columns: int, offset: int) -> Array:
     return jnp.clip(lax.iota(INT32, rows) + min(max(offset, -rows), columns), 0, columns)
 
 
-@lowering(aten.tril_indices)
+@lowering(aten.tril_indices, pads=True)
 def lower_triangle_indices(rows: int, columns: int, offset: int, *, result: ArrayType) -> Array:
     lengths = _diagonal_columns(rows, columns, offset + 1)
     return _row_runs(jnp.zeros_like(lengths), lengths, result.shape[1])
 
 
-@lowering(aten.triu_indices)
+@lowering(aten.triu_indices, pads=True)
 def upper_triangle_indices(rows: int, columns: int, offset: int, *, result: ArrayType) -> Array:
     firsts = _diagonal_columns(rows, columns, offset)
     return _row_runs(firsts, columns - firsts, result.shape[1])

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from deferfuse.ops.dtypes import INT32, cast, widen
 from deferfuse.ops.interpolation import cubic_weights
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -64,7 +64,12 @@ def _fetch(pixels: Array, sizes: Sequence[int], coordinates: Sequence[Array]) ->
     return jnp.where(inside[..., None], rows(pixels, index), 0)
 
 
-@lowering(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
+@lowering(
+    aten.grid_sampler_2d,
+    aten.grid_sampler_3d,
+    aten._grid_sampler_2d_cpu_fallback,
+    shapes=Shapes.CHEAP,
+)
 def grid_sample(source: Array, grid: Array, method: int, padding: int, aligned: bool) -> Array:
     sizes = source.shape[2:]
     pixels = lax.collapse(widen(source), 2).swapaxes(1, 2)
@@ -82,6 +87,7 @@ def grid_sample(source: Array, grid: Array, method: int, padding: int, aligned: 
     aten.grid_sampler_2d_backward,
     aten.grid_sampler_3d_backward,
     aten._grid_sampler_2d_cpu_fallback_backward,
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
 )
 def grid_sample_backward(
     gradient: Array,

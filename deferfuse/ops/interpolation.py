@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from deferfuse.ops.dtypes import BYTE, FLOAT32, FLOAT64, INT32, cast, widen
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.resampling import Taps, resample, resample_backward
 from deferfuse.ops.spatial import named
 
@@ -199,9 +199,11 @@ _BLENDING: dict[str, Method] = {
 
 
 def _register(methods: dict[str, Method], function: Callable[..., Array], suffix: str = "") -> None:
+    shapes = Shapes.CHEAP | Shapes.UNCHECKED if suffix else Shapes.CHEAP
     for name, method in methods.items():
         if hasattr(aten, name):
-            lowering(getattr(aten, name + suffix).default)(named(name + suffix, function, method))
+            register = lowering(getattr(aten, name + suffix).default, shapes=shapes, pads=True)
+            register(named(name + suffix, function, method))
 
 
 _register(_PICKING, _pick)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.ops.rearrangements import tril
-from deferfuse.ops.registry import Arguments, Require, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 
 # Bunch and Kaufman's threshold, which bounds the growth of elements best.
 _THRESHOLD = (1 + math.sqrt(17)) / 8
@@ -121,7 +121,7 @@ def _solve(packed: Array, pivots: Array, sides: Array) -> Array:
 
 
 # LAPACK would follow made-up pivots out of bounds.
-@lowering(aten.linalg_ldl_solve, accepts=_is_real, infer_on_meta=True)
+@lowering(aten.linalg_ldl_solve, accepts=_is_real, shapes=Shapes.META)
 def ldl_solve(
     packed: Array, pivots: Array, sides: Array, *, hermitian: bool, require: Require
 ) -> Array:

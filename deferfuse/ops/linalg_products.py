@@ -11,21 +11,20 @@ from jax import Array, lax
 from deferfuse.ops import dtypes
 from deferfuse.ops.linalg_solvers import identity_like
 from deferfuse.ops.registry import aten, lowering
-from deferfuse.ops.tpu_limits import off_tpu_for
 
 # Up to these norms, by the size of the float, 20 terms of the series are exact to rounding.
 _LARGEST_NORMS = {4: 3.0, 8: 1.0}
 _BLOCKS, _BLOCK_TERMS = 5, 4
 
 
-@lowering(aten.linalg_cross)
+@lowering(aten.linalg_cross, pads=True)
 def cross(first: Array, second: Array, *, dim: int) -> Array:
     first, second = dtypes.widen(first), dtypes.widen(second)
     ahead, behind = partial(jnp.roll, shift=-1, axis=dim), partial(jnp.roll, shift=1, axis=dim)
     return ahead(first) * behind(second) - behind(first) * ahead(second)
 
 
-@lowering(aten._trilinear, accepts=off_tpu_for(torch.int64, torch.complex128))
+@lowering(aten._trilinear, limits={"tpu": [torch.int64]}, pads=True)
 def trilinear(
     first: Array,
     second: Array,
@@ -71,7 +70,7 @@ def _exponential_series(matrix: Array) -> Array:
     return total
 
 
-@lowering(aten.linalg_matrix_exp, accepts=off_tpu_for(torch.complex128))
+@lowering(aten.linalg_matrix_exp, pads=True)
 def matrix_exponential(matrix: Array) -> Array:
     matrix = dtypes.widen(matrix)
     if matrix.shape[-1] == 1:

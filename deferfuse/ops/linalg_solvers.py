@@ -10,13 +10,10 @@ import torch
 from jax import Array, lax
 
 from deferfuse.ops.dtypes import FLOAT64, real_of
+from deferfuse.ops.limits import DOUBLES
 from deferfuse.ops.rearrangements import tril, triu
 from deferfuse.ops.registry import Require, aten, lowering
 from deferfuse.ops.selections import Selection
-from deferfuse.ops.tpu_limits import DOUBLES, off_tpu_for
-
-_LU_COMPILES = off_tpu_for(*DOUBLES)
-_COMPILES = off_tpu_for(torch.complex128)
 
 
 def adjoint_of(matrix: Array) -> Array:
@@ -51,7 +48,7 @@ def _substitute(triangle: Array, sides: Array, *, left: bool = True, **options: 
     return lax.linalg.triangular_solve(triangle, sides, left_side=left, **options)
 
 
-@lowering(aten.linalg_solve_triangular, accepts=_COMPILES)
+@lowering(aten.linalg_solve_triangular)
 def solve_triangular(
     triangle: Array, sides: Array, *, upper: bool, left: bool, unitriangular: bool
 ) -> Array:
@@ -60,7 +57,7 @@ def solve_triangular(
     return _substitute(triangle, sides, left=left, lower=not upper, unit_diagonal=unitriangular)
 
 
-@lowering(aten.triangular_solve, accepts=_COMPILES)
+@lowering(aten.triangular_solve)
 def triangular_solve(
     sides: Array, triangle: Array, upper: bool, transpose: bool, unit: bool
 ) -> tuple[Array, Array]:
@@ -97,7 +94,7 @@ def _first_zero(diagonal: Array) -> Array:
     return jnp.where(first == beyond, 0, first)
 
 
-@lowering(aten.linalg_lu_factor_ex, accepts=_LU_COMPILES)
+@lowering(aten.linalg_lu_factor_ex, limits={"tpu": DOUBLES})
 def lu_factor(matrix: Array, *, pivot: bool, check_errors: bool) -> tuple[Array, Array, Array]:
     factors, pivots, _ = _factor(matrix)
     return factors, pivots, _first_zero(diagonal_of(factors))
@@ -113,7 +110,7 @@ def _permutation_matrix(permutation: Array) -> Array:
     return lax.iota(np.int32, permutation.shape[-1])[:, None] == permutation[..., None, :]
 
 
-@lowering(aten.linalg_lu, accepts=_LU_COMPILES)
+@lowering(aten.linalg_lu, limits={"tpu": DOUBLES})
 def lu(matrix: Array, *, pivot: bool) -> tuple[Array, Array, Array]:
     factors, _, permutation = _factor(matrix)
     return _permutation_matrix(permutation), *_triangles(factors)
@@ -158,7 +155,7 @@ def _solve_factored(
     return jnp.take_along_axis(sides, inverse, -2, mode="clip")
 
 
-@lowering(aten.linalg_lu_solve, accepts=_COMPILES)
+@lowering(aten.linalg_lu_solve)
 def lu_solve(
     factors: Array, pivots: Array, sides: Array, *, left: bool, adjoint: bool, require: Require
 ) -> Array:
@@ -171,7 +168,7 @@ def are_vectors(matrix: Array | torch.Tensor, sides: Array | torch.Tensor) -> bo
     return sides.ndim == 1 or sides.shape == matrix.shape[:-1]
 
 
-@lowering(aten._linalg_solve_ex, accepts=_LU_COMPILES)
+@lowering(aten._linalg_solve_ex, limits={"tpu": DOUBLES})
 def solve(
     matrix: Array, sides: Array, *, left: bool, check_errors: bool
 ) -> tuple[Array, Array, Array, Array]:
@@ -181,7 +178,7 @@ def solve(
     return solution, factors, pivots, _first_zero(diagonal_of(factors))
 
 
-@lowering(aten.linalg_inv_ex, accepts=_LU_COMPILES)
+@lowering(aten.linalg_inv_ex, limits={"tpu": DOUBLES})
 def inverse(matrix: Array, *, check_errors: bool) -> tuple[Array, Array]:
     factors, _, permutation = _factor(matrix)
     solution = _solve_factored(factors, permutation, identity_like(matrix))
@@ -194,13 +191,13 @@ def _signed_diagonal(factors: Array, pivots: Array) -> Array:
     return jnp.where(pivots == _positions(pivots), diagonal, -diagonal)
 
 
-@lowering(aten._linalg_det, accepts=_LU_COMPILES)
+@lowering(aten._linalg_det, limits={"tpu": DOUBLES})
 def determinant(matrix: Array) -> tuple[Array, Array, Array]:
     factors, pivots, _ = _factor(matrix)
     return _signed_diagonal(factors, pivots).prod(-1), factors, pivots
 
 
-@lowering(aten._linalg_slogdet, accepts=_LU_COMPILES)
+@lowering(aten._linalg_slogdet, limits={"tpu": DOUBLES})
 def log_determinant(matrix: Array) -> tuple[Array, Array, Array, Array]:
     factors, pivots, _ = _factor(matrix)
     diagonal = _signed_diagonal(factors, pivots)
@@ -231,7 +228,7 @@ def _first_indefinite_minor(matrix: Array, definite: Array) -> Array:
     return lax.while_loop(lambda bounds: (bounds[1] - bounds[0] > 1).any(), halve, start)[1]
 
 
-@lowering(aten.linalg_cholesky_ex, accepts=_COMPILES)
+@lowering(aten.linalg_cholesky_ex)
 def cholesky(matrix: Array, *, upper: bool, check_errors: bool) -> tuple[Array, Array | int]:
     if not matrix.size:
         return matrix, 0
@@ -240,14 +237,14 @@ def cholesky(matrix: Array, *, upper: bool, check_errors: bool) -> tuple[Array, 
     return lower.mT if upper else lower, _first_indefinite_minor(matrix, definite)
 
 
-@lowering(aten._cholesky_solve_helper, accepts=_COMPILES)
+@lowering(aten._cholesky_solve_helper)
 def cholesky_solve(sides: Array, triangle: Array, upper: bool) -> Array:
     lower = adjoint_of(triangle) if upper else triangle
     sides = _substitute(lower, sides, lower=True)
     return _substitute(lower, sides, lower=True, transpose_a=True, conjugate_a=True)
 
 
-@lowering(aten.cholesky_inverse, accepts=_COMPILES)
+@lowering(aten.cholesky_inverse)
 def cholesky_inverse(triangle: Array, upper: bool, *, require: Require) -> Array:
     require(
         diagonal_of(triangle) != 0,

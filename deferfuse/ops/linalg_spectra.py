@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from deferfuse.ops.limits import EVERY_DTYPE, declines
 from deferfuse.ops.linalg_solvers import adjoint_of, are_vectors, identity_like
 from deferfuse.ops.rearrangements import tril, triu
-from deferfuse.ops.registry import Arguments, Require, aten, lowering, rewrite
-from deferfuse.ops.tpu_limits import TpuLimit, off_tpu, off_tpu_for
+from deferfuse.ops.registry import LOWERINGS, Arguments, Require, aten, lowering, rewrite
+from deferfuse.xla import client
 
-_COMPILES = off_tpu_for(torch.complex128)
 _DIVERGED = "failed to converge because the input matrix contained non-finite values"
 
 
@@ -21,7 +21,7 @@ def _identity(matrix: Array, count: int) -> Array:
     return identity_like(jnp.zeros((*matrix.shape[:-2], count, count), matrix.dtype))
 
 
-@lowering(aten.linalg_qr, accepts=_COMPILES)
+@lowering(aten.linalg_qr)
 def qr(matrix: Array, mode: str) -> tuple[Array | None, Array | None]:
     if not matrix.size:
         return _identity(matrix, matrix.shape[-2]), None
@@ -29,20 +29,20 @@ def qr(matrix: Array, mode: str) -> tuple[Array | None, Array | None]:
     return None if mode == "r" else orthogonal, triangle
 
 
-@lowering(aten.geqrf, accepts=_COMPILES)
+@lowering(aten.geqrf)
 def reflectors_of(matrix: Array) -> tuple[Array, Array]:
     transposed, scales = jnp.linalg.qr(matrix, mode="raw")
     return transposed.mT, scales
 
 
-@lowering(aten.linalg_householder_product, accepts=_COMPILES)
+@lowering(aten.linalg_householder_product)
 def householder_product(reflectors: Array, scales: Array) -> Array:
     if not scales.size:
         return identity_like(reflectors)
     return lax.linalg.householder_product(reflectors, scales)
 
 
-@lowering(aten.ormqr, accepts=_COMPILES)
+@lowering(aten.ormqr)
 def apply_reflectors(
     reflectors: Array, scales: Array, other: Array, left: bool, transpose: bool
 ) -> Array:
@@ -76,7 +76,7 @@ def _or_nan(values: Array, finite: Array) -> Array:
     return jnp.where(jnp.expand_dims(finite, range(finite.ndim, values.ndim)), values, np.nan)
 
 
-@lowering(aten._linalg_eigh, accepts=_COMPILES)
+@lowering(aten._linalg_eigh)
 def hermitian_eigenpairs(
     matrix: Array, triangle: str, with_vectors: bool, *, require: Require
 ) -> tuple[Array, Array | None]:
@@ -98,12 +98,12 @@ def _eig(matrix: Array, with_vectors: bool, require: Require) -> list[Array]:
     )
 
 
-@lowering(aten.linalg_eig, accepts=off_tpu)
+@lowering(aten.linalg_eig, limits={"tpu": EVERY_DTYPE})
 def eigenpairs(matrix: Array, *, require: Require) -> list[Array]:
     return _eig(matrix, True, require)
 
 
-@lowering(aten._linalg_eigvals, aten.linalg_eigvals.out, accepts=off_tpu)
+@lowering(aten._linalg_eigvals, aten.linalg_eigvals.out, limits={"tpu": EVERY_DTYPE})
 def eigenvalues(matrix: Array, *, require: Require) -> Array:
     return _eig(matrix, False, require)[0]
 
@@ -111,12 +111,13 @@ def eigenvalues(matrix: Array, *, require: Require) -> Array:
 @rewrite(aten._linalg_eigvals.default, aten.linalg_eigvals.out)
 def screen_for_the_cpu(matrix: torch.Tensor, **out: torch.Tensor) -> Any:
     """The CPU's kernel, on which a TPU falls back, crashes on a matrix that is not finite."""
-    if not off_tpu({}) and not matrix.isfinite().all():
+    spec = LOWERINGS[aten._linalg_eigvals.default]
+    if declines(client.planning_backend(), spec, [matrix.dtype]) and not matrix.isfinite().all():
         raise RuntimeError("torch.linalg.eigvals: input tensor should not contain infs or NaNs.")
     return NotImplemented
 
 
-@lowering(aten._linalg_svd, accepts=off_tpu)
+@lowering(aten._linalg_svd, limits={"tpu": EVERY_DTYPE})
 def svd(
     matrix: Array, full: bool, with_vectors: bool, *, driver: str | None, require: Require
 ) -> tuple[Array | None, Array | None, Array | None]:
@@ -134,7 +135,9 @@ def _has_default_driver(arguments: Arguments) -> bool:
     return arguments["driver"] in (None, "gelsy")
 
 
-@lowering(aten.linalg_lstsq, runtime={"rcond"}, accepts=TpuLimit(otherwise=_has_default_driver))
+@lowering(
+    aten.linalg_lstsq, runtime={"rcond"}, accepts=_has_default_driver, limits={"tpu": EVERY_DTYPE}
+)
 def least_squares(
     matrix: Array, sides: Array, cutoff: Array | None, *, driver: str | None
 ) -> tuple[Array | int, None, Array | int, None]:

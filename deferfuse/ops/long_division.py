@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from deferfuse.xla.client import platform
+from deferfuse.xla import client
 
 # Far more than a float32 quotient's error, so that an estimate is never too large. Each round
 # then settles 16 bits, and leaves a remainder that is under twice the divisor at the end.
@@ -34,7 +34,7 @@ def by_estimates(dividend: Array, divisor: Array) -> tuple[Array, Array]:
 
 
 def is_emulated(dtype: np.dtype) -> bool:
-    return dtype.kind in "iu" and dtype.itemsize == 8 and platform() == "tpu"
+    return dtype.kind in "iu" and dtype.itemsize == 8 and client.backend().emulates_int64
 
 
 def quotient(dividend: Array, divisor: Array) -> Array:

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import INT32, INT64, cast, widen
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.sizes import element_count
 
 NONE, MEAN, SUM = range(3)
@@ -58,7 +58,7 @@ def _label_weights(weight: Array | None, labels: Array, like: Array) -> Array:
     return widen(weight).ravel().at[labels].get(mode="promise_in_bounds")
 
 
-@lowering(aten.nll_loss_forward, aten.nll_loss2d_forward)
+@lowering(aten.nll_loss_forward, aten.nll_loss2d_forward, shapes=Shapes.COPIED, pads=True)
 def nll_loss(
     scores: Array,
     target: Array,
@@ -82,7 +82,13 @@ def nll_loss(
     return total / total_weight if reduction == MEAN else total, total_weight
 
 
-@lowering(aten.nll_loss_backward, aten.nll_loss2d_backward, shape_only={"self"})
+@lowering(
+    aten.nll_loss_backward,
+    aten.nll_loss2d_backward,
+    shape_only={"self"},
+    shapes=Shapes.COPIED | Shapes.UNCHECKED,
+    pads=True,
+)
 def nll_loss_backward(
     gradient: Array,
     scores: ArrayType,
@@ -109,7 +115,7 @@ def _weighted(losses: Array, weight: Array | None) -> Array:
     return losses if weight is None else losses * cast(weight, losses.dtype)
 
 
-@lowering(aten.binary_cross_entropy)
+@lowering(aten.binary_cross_entropy, shapes=Shapes.COPIED, pads=True)
 def binary_cross_entropy(
     probability: Array, target: Array, weight: Array | None, reduction: int, *, require: Require
 ) -> Array:
@@ -120,7 +126,7 @@ def binary_cross_entropy(
     return reduced(_weighted((target - 1) * miss - target * hit, weight), reduction)
 
 
-@lowering(aten.binary_cross_entropy_backward)
+@lowering(aten.binary_cross_entropy_backward, shapes=Shapes.UNCHECKED, pads=True)
 def binary_cross_entropy_backward(
     gradient: Array, probability: Array, target: Array, weight: Array | None, reduction: int
 ) -> Array:
@@ -129,23 +135,23 @@ def binary_cross_entropy_backward(
     return _chained(widen(gradient), _weighted(slopes, weight), reduction)
 
 
-@lowering(aten.mse_loss, promotion="common")
+@lowering(aten.mse_loss, promotion="common", pads=True)
 def mse_loss(source: Array, target: Array, reduction: int) -> Array:
     return reduced(jnp.square(source - target), reduction)
 
 
-@lowering(aten.mse_loss_backward)
+@lowering(aten.mse_loss_backward, shapes=Shapes.COPIED | Shapes.UNCHECKED, pads=True)
 def mse_loss_backward(gradient: Array, source: Array, target: Array, reduction: int) -> Array:
     return _chained(widen(gradient), 2 * (widen(source) - widen(target)), reduction)
 
 
-@lowering(aten.smooth_l1_loss)
+@lowering(aten.smooth_l1_loss, shapes=Shapes.COPIED, pads=True)
 def smooth_l1_loss(source: Array, target: Array, reduction: int, beta: float) -> Array:
     gap = abs(widen(source) - widen(target))
     return reduced(jnp.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
 
 
-@lowering(aten.smooth_l1_loss_backward)
+@lowering(aten.smooth_l1_loss_backward, shapes=Shapes.UNCHECKED, pads=True)
 def smooth_l1_loss_backward(
     gradient: Array, source: Array, target: Array, reduction: int, beta: float
 ) -> Array:
@@ -154,13 +160,13 @@ def smooth_l1_loss_backward(
     return _chained(widen(gradient), slopes, reduction)
 
 
-@lowering(aten.huber_loss)
+@lowering(aten.huber_loss, shapes=Shapes.COPIED, pads=True)
 def huber_loss(source: Array, target: Array, reduction: int, delta: float) -> Array:
     gap = abs(widen(source) - widen(target))
     return reduced(jnp.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta)), reduction)
 
 
-@lowering(aten.huber_loss_backward)
+@lowering(aten.huber_loss_backward, shapes=Shapes.UNCHECKED, pads=True)
 def huber_loss_backward(
     gradient: Array, source: Array, target: Array, reduction: int, delta: float
 ) -> Array:
@@ -185,7 +191,7 @@ def _margin_terms(
     return jnp.where((excess > 0) & ~is_label, excess, 0), is_label, factors
 
 
-@lowering(aten.multi_margin_loss, static={"p"})
+@lowering(aten.multi_margin_loss, static={"p"}, pads=True)
 def multi_margin_loss(
     scores: Array,
     target: Array,
@@ -200,7 +206,7 @@ def multi_margin_loss(
     return reduced(jnp.sum(excess ** int(power) * factors, 1), reduction)
 
 
-@lowering(aten.multi_margin_loss_backward, static={"p"})
+@lowering(aten.multi_margin_loss_backward, static={"p"}, shapes=Shapes.UNCHECKED, pads=True)
 def multi_margin_loss_backward(
     gradient: Array,
     scores: Array,
@@ -236,7 +242,7 @@ def _multilabel_losses(rows: Array, counts: Array) -> Array:
     return total / element_count(rows, [1])
 
 
-@lowering(aten.multilabel_margin_loss_forward)
+@lowering(aten.multilabel_margin_loss_forward, pads=True)
 def multilabel_margin_loss(
     scores: Array, target: Array, reduction: int, *, require: Require
 ) -> tuple[Array, Array]:
@@ -245,7 +251,12 @@ def multilabel_margin_loss(
     return reduced(_multilabel_losses(rows, counts), reduction), counts > 0
 
 
-@lowering(aten.multilabel_margin_loss_backward, shape_only={"is_target"})
+@lowering(
+    aten.multilabel_margin_loss_backward,
+    shape_only={"is_target"},
+    shapes=Shapes.UNCHECKED,
+    pads=True,
+)
 def multilabel_margin_loss_backward(
     gradient: Array,
     scores: Array,

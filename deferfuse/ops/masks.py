@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import Arguments, Require, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 from deferfuse.ops.searching import insertion_points
 from deferfuse.ops.selections import Selection, index_dtype, positions_along, rows_of
 
@@ -38,7 +38,7 @@ def nonzero_static(array: Array, *, size: int, fill_value: int) -> Array:
     return jnp.where(exists[:, None], coordinates, fill_value)
 
 
-@lowering(aten.masked_scatter)
+@lowering(aten.masked_scatter, shapes=Shapes.COPIED)
 def masked_scatter(array: Array, mask: Array, source: Array, *, require: Require) -> Array:
     array, mask = jnp.broadcast_arrays(array, mask)
     counts = _running_count(mask)
@@ -48,7 +48,7 @@ def masked_scatter(array: Array, mask: Array, source: Array, *, require: Require
     return jnp.where(mask, taken.reshape(array.shape), array)
 
 
-@lowering(aten.masked_scatter_backward)
+@lowering(aten.masked_scatter_backward, shapes=Shapes.UNCHECKED)
 def masked_scatter_backward(gradient: Array, mask: Array, sizes: list[int]) -> Array:
     gradient, mask = jnp.broadcast_arrays(gradient, mask)
     positions, exists = _first_true(mask, math.prod(sizes))
@@ -59,7 +59,7 @@ def _has_output_size(arguments: Arguments) -> bool:
     return arguments["output_size"] is not None
 
 
-@lowering(aten.repeat_interleave.Tensor, accepts=_has_output_size, infer_on_meta=True)
+@lowering(aten.repeat_interleave.Tensor, accepts=_has_output_size, shapes=Shapes.META)
 def repeated_positions(repeats: Array, *, output_size: int, require: Require) -> Array:
     require(repeats >= 0, RuntimeError, "got a negative number of repeats")
     message = f"got repeats that do not add up to its output_size of {output_size}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops.dtypes import BOOL, INT32, INT64, cast, computation_dtype, widen
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 # Ints, as the defaults are, cost no multiplication. A beta of 0.0 is found at run time.
 _PLAIN_FACTORS = {"beta": (0, 1), "alpha": (1,)}
@@ -24,7 +24,7 @@ def _sum_of_outer_products(left: Array, right: Array) -> Array:
     return lax.scan(accumulate, start, (jnp.moveaxis(left, -1, 0), jnp.moveaxis(right, -2, 0)))[0]
 
 
-@lowering(aten.mm.default, aten.bmm.default)
+@lowering(aten.mm.default, aten.bmm.default, shapes=Shapes.COPIED, pads=True, rereads=True)
 def matrix_product(left: Array, right: Array, *, precision: str) -> Array:
     """The product over equal batch axes, not yet rounded to a narrow float."""
     batch = tuple(range(left.ndim - 2))
@@ -40,25 +40,25 @@ def matrix_product(left: Array, right: Array, *, precision: str) -> Array:
     return lax.platform_dependent(left, right, tpu=_sum_of_outer_products, default=product)
 
 
-@lowering(aten._int_mm)
+@lowering(aten._int_mm, pads=True)
 def widening_integer_product(left: Array, right: Array) -> Array:
     if left.dtype != right.dtype:
         left, right = cast(left, INT32), cast(right, INT32)
     return lax.dot(left, right, preferred_element_type=INT32)
 
 
-@lowering(aten.mv)
+@lowering(aten.mv, shapes=Shapes.COPIED, pads=True)
 def mv(matrix: Array, vector: Array, *, precision: str) -> Array:
     return matrix_product(matrix, vector[:, None], precision=precision)[:, 0]
 
 
-@lowering(aten.dot)
+@lowering(aten.dot, shapes=Shapes.COPIED, pads=True)
 def dot(left: Array, right: Array) -> Array:
     products = widen(left) * widen(right)
     return jnp.sum(products, dtype=products.dtype)
 
 
-@lowering(aten.vdot)
+@lowering(aten.vdot, shapes=Shapes.COPIED, pads=True)
 def vdot(left: Array, right: Array) -> Array:
     return dot(jnp.conj(left), right)
 
@@ -74,14 +74,21 @@ def _blend(addend: Array, product: Array, beta: Factor, alpha: Factor) -> Array:
     return jnp.where(beta == 0, product, product + beta * addend)
 
 
-@lowering(aten.addmm.default, aten.baddbmm.default, special=_PLAIN_FACTORS)
+@lowering(
+    aten.addmm.default,
+    aten.baddbmm.default,
+    special=_PLAIN_FACTORS,
+    shapes=Shapes.COPIED,
+    pads=True,
+    rereads=True,
+)
 def addmm(
     addend: Array, left: Array, right: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
     return _blend(addend, matrix_product(left, right, precision=precision), beta, alpha)
 
 
-@lowering(aten._addmm_activation, special=_PLAIN_FACTORS)
+@lowering(aten._addmm_activation, special=_PLAIN_FACTORS, pads=True)
 def addmm_activation(
     addend: Array,
     left: Array,
@@ -97,7 +104,7 @@ def addmm_activation(
     return jax.nn.gelu(total, approximate=False) if use_gelu else jnp.maximum(total, 0)
 
 
-@lowering(aten.addbmm, special=_PLAIN_FACTORS)
+@lowering(aten.addbmm, special=_PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
 def addbmm(
     addend: Array, left: Array, right: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
@@ -106,14 +113,14 @@ def addbmm(
     return addmm(addend, rows, columns, beta=beta, alpha=alpha, precision=precision)
 
 
-@lowering(aten.addmv, special=_PLAIN_FACTORS)
+@lowering(aten.addmv, special=_PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
 def addmv(
     addend: Array, matrix: Array, vector: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
     return _blend(addend, mv(matrix, vector, precision=precision), beta, alpha)
 
 
-@lowering(aten.addr, special=_PLAIN_FACTORS, promotion="common")
+@lowering(aten.addr, special=_PLAIN_FACTORS, promotion="common", pads=True)
 def addr(addend: Array, left: Array, right: Array, *, beta: Factor, alpha: Factor) -> Array:
     outer = left[:, None] * right
     if outer.dtype == BOOL:

@@ -8,7 +8,7 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.division import divide
 from deferfuse.ops.dtypes import cast, widen
-from deferfuse.ops.registry import Arguments, aten, lowering
+from deferfuse.ops.registry import Arguments, Shapes, aten, lowering
 from deferfuse.ops.sizes import element_count
 
 Axes = tuple[int, ...]
@@ -42,7 +42,7 @@ def _last_axes(source: Array, shape: Sequence[int]) -> Axes:
     return tuple(range(source.ndim - len(shape), source.ndim))
 
 
-@lowering(aten.native_layer_norm)
+@lowering(aten.native_layer_norm, shapes=Shapes.COPIED, pads=True, rereads=True)
 def layer_norm(
     source: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
@@ -53,7 +53,13 @@ def layer_norm(
     return output, mean if source.size else jnp.zeros_like(mean), scale
 
 
-@lowering(aten.native_layer_norm_backward, shape_only={"bias"})
+@lowering(
+    aten.native_layer_norm_backward,
+    shape_only={"bias"},
+    shapes=Shapes.COPIED | Shapes.UNCHECKED,
+    pads=True,
+    rereads=True,
+)
 def layer_norm_backward(
     gradient: Array,
     source: Array,
@@ -100,7 +106,9 @@ def _running_statistics(arguments: Arguments) -> list[str]:
     return [name for name in names if arguments[name] is not None]
 
 
-@lowering(aten.batch_norm_update_stats, runtime={"momentum"}, mutates=_running_statistics)
+@lowering(
+    aten.batch_norm_update_stats, runtime={"momentum"}, mutates=_running_statistics, pads=True
+)
 def batch_statistics(
     source: Array, running_mean: Array | None, running_variance: Array | None, momentum: Array
 ) -> tuple[Array, ...]:
@@ -121,6 +129,8 @@ def batch_statistics(
     aten._native_batch_norm_legit.default,
     runtime={"momentum"},
     mutates=_running_statistics,
+    shapes=Shapes.COPIED,
+    pads=True,
 )
 def batch_norm(
     source: Array,
@@ -149,7 +159,9 @@ def batch_norm(
     return (output, mean, scale, *updates) if training else (output,)
 
 
-@lowering(aten._native_batch_norm_legit.no_stats, runtime={"momentum"})
+@lowering(
+    aten._native_batch_norm_legit.no_stats, runtime={"momentum"}, shapes=Shapes.COPIED, pads=True
+)
 def batch_norm_without_statistics(
     source: Array,
     weight: Array | None,
@@ -162,7 +174,11 @@ def batch_norm_without_statistics(
 
 
 @lowering(
-    aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update, runtime={"momentum"}
+    aten._native_batch_norm_legit_no_training,
+    aten._batch_norm_no_update,
+    runtime={"momentum"},
+    shapes=Shapes.COPIED,
+    pads=True,
 )
 def batch_norm_inference(
     source: Array,
@@ -176,7 +192,7 @@ def batch_norm_inference(
     return batch_norm(source, weight, bias, running_mean, running_variance, False, momentum, eps)
 
 
-@lowering(aten._batch_norm_with_update, runtime={"momentum"})
+@lowering(aten._batch_norm_with_update, runtime={"momentum"}, pads=True)
 def batch_norm_with_update(
     source: Array,
     weight: Array | None,
@@ -190,7 +206,12 @@ def batch_norm_with_update(
     return *results[:3], None, *results[3:]  # the fourth is cuDNN's scratch space
 
 
-@lowering(aten.native_batch_norm_backward, aten.batch_norm_backward)
+@lowering(
+    aten.native_batch_norm_backward,
+    aten.batch_norm_backward,
+    shapes=Shapes.COPIED | Shapes.UNCHECKED,
+    pads=True,
+)
 def batch_norm_backward(
     gradient: Array,
     source: Array,
@@ -226,7 +247,7 @@ def _per_group(vector: Array | None, groups: int) -> Array | None:
     return None if vector is None else vector.reshape(groups, vector.size // groups, 1)
 
 
-@lowering(aten.native_group_norm)
+@lowering(aten.native_group_norm, shapes=Shapes.CHEAP, pads=True)
 def group_norm(
     source: Array,
     weight: Array | None,
@@ -242,7 +263,7 @@ def group_norm(
     return layer_norm(grouped, shape, _per_group(weight, groups), _per_group(bias, groups), eps)
 
 
-@lowering(aten.native_group_norm_backward)
+@lowering(aten.native_group_norm_backward, shapes=Shapes.CHEAP | Shapes.UNCHECKED, pads=True)
 def group_norm_backward(
     gradient: Array,
     source: Array,
@@ -267,14 +288,14 @@ def group_norm_backward(
     )
 
 
-@lowering(aten._weight_norm_interface)
+@lowering(aten._weight_norm_interface, shapes=Shapes.COPIED, pads=True)
 def weight_norm(direction: Array, length: Array, dim: int) -> Arrays:
     direction = widen(direction)
     norm = jnp.sqrt(jnp.sum(jnp.square(direction), _all_but(direction, dim), keepdims=True))
     return direction * (widen(length).reshape(norm.shape) / norm), norm
 
 
-@lowering(aten._weight_norm_interface_backward)
+@lowering(aten._weight_norm_interface_backward, shapes=Shapes.COPIED | Shapes.UNCHECKED, pads=True)
 def weight_norm_backward(
     gradient: Array, direction: Array, length: Array, norm: Array, dim: int
 ) -> Arrays:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from deferfuse.ops import dtypes
 from deferfuse.ops.comparisons import maximum
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 Arrays = list[Array]
 # Schedulers change any of these from step to step.
@@ -100,11 +100,15 @@ def _adam(decoupled: bool) -> Callable[..., Any]:
     return adam
 
 
-lowering(aten._fused_adam_, runtime=_RATES)(_adam(decoupled=False))
-lowering(aten._fused_adamw_, runtime=_RATES)(_adam(decoupled=True))
+lowering(aten._fused_adam_, runtime=_RATES, shapes=Shapes.PER_ITEM, pads=True)(
+    _adam(decoupled=False)
+)
+lowering(aten._fused_adamw_, runtime=_RATES, shapes=Shapes.PER_ITEM, pads=True)(
+    _adam(decoupled=True)
+)
 
 
-@lowering(aten._fused_sgd_, runtime=_RATES)
+@lowering(aten._fused_sgd_, runtime=_RATES, shapes=Shapes.PER_ITEM, pads=True)
 def sgd(
     *written: Arrays,
     weight_decay: Array,
@@ -130,7 +134,7 @@ def sgd(
     return _update_each(update, written, None, maximize, grad_scale, found_inf)
 
 
-@lowering(aten._fused_adagrad_, runtime=_RATES)
+@lowering(aten._fused_adagrad_, runtime=_RATES, shapes=Shapes.PER_ITEM, pads=True)
 def adagrad(
     *lists: Arrays,
     lr: Array,
@@ -153,7 +157,7 @@ def adagrad(
     return _update_each(update, lists[:-1], lists[-1], maximize, grad_scale, found_inf)
 
 
-@lowering(aten._amp_foreach_non_finite_check_and_unscale_)
+@lowering(aten._amp_foreach_non_finite_check_and_unscale_, shapes=Shapes.PER_ITEM, pads=True)
 def check_and_unscale(
     gradients: Arrays, found_inf: Array, inverse_scale: Array
 ) -> tuple[Arrays, Array]:
@@ -162,7 +166,7 @@ def check_and_unscale(
     return [each * _like(inverse_scale, each) for each in wide], jnp.where(finite, found_inf, 1)
 
 
-@lowering(aten._amp_update_scale_)
+@lowering(aten._amp_update_scale_, pads=True)
 def update_scale(
     scale: Array, streak: Array, found_inf: Array, growth: float, backoff: float, interval: int
 ) -> tuple[Array, Array]:

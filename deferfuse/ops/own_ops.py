@@ -11,7 +11,7 @@ _library = torch.library.Library("deferfuse", "FRAGMENT")
 
 
 def define(schema: str, results: Callable[..., Any]) -> Op:
-    """A new op, to be lowered with `infer_on_meta`. `results` makes its empty results."""
+    """A new op, to be lowered with `Shapes.META`. `results` makes its empty results."""
     name = _library.define(schema)
     _library.impl(name, results, "Meta")
     return find_op(f"deferfuse::{name}")

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 # Gives what goes before and after an array along an axis, for two widths that are not negative.
 Borders = Callable[[Array, int, int, int], tuple[Array, Array]]
@@ -20,7 +20,7 @@ def _widths(rank: int, padding: list[int]) -> Iterator[tuple[int, int, int]]:
     return zip(reversed(range(rank)), padding[::2], padding[1::2], strict=False)
 
 
-@lowering(aten.constant_pad_nd, special={"value": (0,)})
+@lowering(aten.constant_pad_nd, special={"value": (0,)}, shapes=Shapes.CHEAP, pads=True)
 def constant_pad(array: Array, padding: list[int], value: Array | float) -> Array:
     config = [(0, 0, 0)] * array.ndim
     for axis, before, after in _widths(array.ndim, padding):
@@ -64,21 +64,31 @@ def _in_all_ranks(name: str) -> list[object]:
     return [getattr(aten, name.format(rank)) for rank in (1, 2, 3)]
 
 
-@lowering(*_in_all_ranks("reflection_pad{}d"))
+@lowering(*_in_all_ranks("reflection_pad{}d"), shapes=Shapes.CHEAP, pads=True)
 def reflection_pad(array: Array, padding: list[int]) -> Array:
     return _pad(_mirrored, padding, array)
 
 
-@lowering(*_in_all_ranks("replication_pad{}d"))
+@lowering(*_in_all_ranks("replication_pad{}d"), shapes=Shapes.CHEAP, pads=True)
 def replication_pad(array: Array, padding: list[int]) -> Array:
     return _pad(_repeated, padding, array)
 
 
-@lowering(*_in_all_ranks("reflection_pad{}d_backward"), shape_only={"self"})
+@lowering(
+    *_in_all_ranks("reflection_pad{}d_backward"),
+    shape_only={"self"},
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
+    pads=True,
+)
 def reflection_pad_backward(gradient: Array, like: ArrayType, padding: list[int]) -> Array:
     return _pad_backward(_mirrored, padding, gradient, like)
 
 
-@lowering(*_in_all_ranks("replication_pad{}d_backward"), shape_only={"self"})
+@lowering(
+    *_in_all_ranks("replication_pad{}d_backward"),
+    shape_only={"self"},
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
+    pads=True,
+)
 def replication_pad_backward(gradient: Array, like: ArrayType, padding: list[int]) -> Array:
     return _pad_backward(_repeated, padding, gradient, like)

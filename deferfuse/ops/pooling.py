@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import BOOL, INT32, cast, is_floating, widen
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.resampling import Taps, along, resample, resample_backward, take
 from deferfuse.ops.spatial import Sizes, per_axis, spatial_lowering
 
@@ -128,7 +128,7 @@ def _peaks_of_windows(source: Array, windows: Sequence[np.ndarray]) -> tuple[Arr
     return source, indices
 
 
-@spatial_lowering("max_pool{}_with_indices")
+@spatial_lowering("max_pool{}_with_indices", shapes=Shapes.CHEAP, pads=True)
 def max_pool(
     rank: int,
     source: Array,
@@ -161,7 +161,12 @@ def _scattered(values: Array, indices: Array, sizes: Sizes, accumulate: bool) ->
     return jax.vmap(scatter)(values.reshape(planes, -1), cast(indices, INT32).reshape(planes, -1))
 
 
-@spatial_lowering("max_pool{}_with_indices_backward", shape_only={"self"})
+@spatial_lowering(
+    "max_pool{}_with_indices_backward",
+    shape_only={"self"},
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
+    pads=True,
+)
 def max_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Array:
     """Each input element collects from the few windows that cover it, if they chose it."""
     *window, _, indices = rest
@@ -239,7 +244,7 @@ def _adaptive_taps(source: Array | ArrayType, counts: Sequence[int]) -> list[Tap
     return taps
 
 
-@spatial_lowering("fractional_max_pool{}")
+@spatial_lowering("fractional_max_pool{}", shapes=Shapes.CHEAP, pads=True)
 def fractional_max_pool(
     rank: int, source: Array, kernel: list[int], counts: list[int], samples: Array
 ) -> tuple[Array, Array]:
@@ -263,14 +268,16 @@ def fractional_max_pool(
     return planes, indices
 
 
-@spatial_lowering("avg_pool{}")
+@spatial_lowering("avg_pool{}", shapes=Shapes.CHEAP, pads=True)
 def average_pool(rank: int, source: Array, *rest: Any, result: ArrayType) -> Array:
     *window, _, count_padding, override = rest
     axes = _axes(rank, source, result, *window)
     return _divided(_window_sums(widen(source), axes), _divisors(axes, count_padding, override))
 
 
-@spatial_lowering("avg_pool{}_backward", shape_only={"self"})
+@spatial_lowering(
+    "avg_pool{}_backward", shape_only={"self"}, shapes=Shapes.CHEAP | Shapes.UNCHECKED, pads=True
+)
 def average_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Any:
     *window, _, count_padding, override = rest
     axes = _axes(rank, source, gradient, *window)
@@ -281,33 +288,42 @@ def average_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: 
     return jax.linear_transpose(sums, prototype)(shares)
 
 
-@spatial_lowering("_adaptive_avg_pool{}")
+@spatial_lowering("_adaptive_avg_pool{}", shapes=Shapes.CHEAP, pads=True)
 def adaptive_average_pool(
     rank: int, source: Array, counts: list[int], *, result: ArrayType
 ) -> Array:
     return resample(widen(source), _adaptive_taps(source, result.shape[-rank:]))
 
 
-@spatial_lowering("_adaptive_avg_pool{}_backward", shape_only={"self"})
+@spatial_lowering(
+    "_adaptive_avg_pool{}_backward",
+    shape_only={"self"},
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
+    pads=True,
+)
 def adaptive_average_pool_backward(rank: int, gradient: Array, source: ArrayType) -> Array:
     taps = _adaptive_taps(source, gradient.shape[-rank:])
     return resample_backward(widen(gradient), taps, source.shape)
 
 
-@spatial_lowering("adaptive_max_pool{}")
+@spatial_lowering("adaptive_max_pool{}", shapes=Shapes.CHEAP, pads=True)
 def adaptive_max_pool(rank: int, source: Array, counts: list[int]) -> tuple[Array, Array]:
     taps = _adaptive_taps(source, per_axis(counts, rank))
     return _peaks_of_windows(source, [each.positions for each in taps])
 
 
 @spatial_lowering(
-    "adaptive_max_pool{}_backward", "fractional_max_pool{}_backward", shape_only={"self"}
+    "adaptive_max_pool{}_backward",
+    "fractional_max_pool{}_backward",
+    shape_only={"self"},
+    shapes=Shapes.CHEAP | Shapes.UNCHECKED,
+    pads=True,
 )
 def irregular_max_pool_backward(rank: int, gradient: Array, source: ArrayType, *rest: Any) -> Array:
     return _scattered(widen(gradient), rest[-1], source.shape[-rank:], accumulate=True)
 
 
-@lowering(aten.max_unpool2d, aten.max_unpool3d)
+@lowering(aten.max_unpool2d, aten.max_unpool3d, shapes=Shapes.CHEAP, pads=True)
 def max_unpool(
     source: Array, indices: Array, sizes: list[int], *window: list[int], require: Require
 ) -> Array:

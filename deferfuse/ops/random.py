@@ -10,8 +10,8 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType, Sizes
 from deferfuse.ops import dtypes, random_bits
 from deferfuse.ops.random_bits import DOUBLE_WORD, WORD
-from deferfuse.ops.registry import Require, aten, lowering
-from deferfuse.xla.client import platform
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.xla import client
 
 _TARGET = {"self"}
 
@@ -21,7 +21,7 @@ def _drawn_once(numbers: Array) -> Array:
 
     A transformer's dropout masks would each be drawn thirty times.
     """
-    return lax.optimization_barrier(numbers) if platform() == "cpu" else numbers
+    return client.backend().computed_once(numbers)
 
 
 def _float_for(dtype: np.dtype) -> np.dtype:
@@ -42,7 +42,7 @@ def _wrapped(values: Array, low: Array, high: Array, dtype: np.dtype) -> Array:
     return jnp.where(values >= high, low, values)
 
 
-@lowering(aten.uniform, runtime={"from", "to"}, shape_only=_TARGET)
+@lowering(aten.uniform, runtime={"from", "to"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def uniform(target: ArrayType, low: Array, high: Array, *, seed: Array, require: Require) -> Array:
     require(low <= high, RuntimeError, "expects to return a [from, to) range, but found from > to")
 
@@ -65,19 +65,32 @@ def _normal(mean: Array, deviation: Array, seed: Array, result: ArrayType) -> Ar
     return noise * dtypes.cast(deviation, dtype) + dtypes.cast(mean, noise.dtype)
 
 
-@lowering(aten.normal_, aten.normal_functional, runtime={"mean", "std"}, shape_only=_TARGET)
+@lowering(
+    aten.normal_,
+    aten.normal_functional,
+    runtime={"mean", "std"},
+    shape_only=_TARGET,
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def fill_normal(target: ArrayType, mean: Array, deviation: Array, *, seed: Array) -> Array:
     # The CPU gives the mean to both parts of a complex number.
     mean = lax.complex(mean, mean) if dtypes.is_complex(target.dtype) else mean
     return _normal(mean, deviation, seed, target)
 
 
-@lowering(aten.normal.Tensor_float, runtime={"std"})
+@lowering(aten.normal.Tensor_float, runtime={"std"}, shapes=Shapes.COPIED, pads=True)
 def normal_around(mean: Array, deviation: Array, *, seed: Array, result: ArrayType) -> Array:
     return _normal(mean, deviation, seed, result)
 
 
-@lowering(aten.normal.float_Tensor, aten.normal.Tensor_Tensor, runtime={"mean"})
+@lowering(
+    aten.normal.float_Tensor,
+    aten.normal.Tensor_Tensor,
+    runtime={"mean"},
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def normal(
     mean: Array, deviation: Array, *, seed: Array, result: ArrayType, require: Require
 ) -> Array:
@@ -85,7 +98,7 @@ def normal(
     return _normal(mean, deviation, seed, result)
 
 
-@lowering(aten.log_normal, runtime={"mean", "std"}, shape_only=_TARGET)
+@lowering(aten.log_normal, runtime={"mean", "std"}, shape_only=_TARGET, pads=True)
 def log_normal(target: ArrayType, mean: Array, deviation: Array, *, seed: Array) -> Array:
     return jnp.exp(_normal(mean, deviation, seed, target))
 
@@ -94,18 +107,18 @@ def _open_unit(seed: Array, target: ArrayType) -> Array:
     return random_bits.open_unit(seed, target.shape, _float_for(target.dtype))
 
 
-@lowering(aten.exponential, runtime={"lambd"}, shape_only=_TARGET)
+@lowering(aten.exponential, runtime={"lambd"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def exponential(target: ArrayType, rate: Array, *, seed: Array) -> Array:
     return -jnp.log(_open_unit(seed, target)) / rate
 
 
-@lowering(aten.geometric, runtime={"p"}, shape_only=_TARGET)
+@lowering(aten.geometric, runtime={"p"}, shape_only=_TARGET, pads=True)
 def geometric(target: ArrayType, probability: Array, *, seed: Array) -> Array:
     fraction = random_bits.open_unit(seed, target.shape, probability.dtype)
     return jnp.ceil(jnp.log(fraction) / jnp.log1p(-probability))
 
 
-@lowering(aten.cauchy, runtime={"median", "sigma"}, shape_only=_TARGET)
+@lowering(aten.cauchy, runtime={"median", "sigma"}, shape_only=_TARGET, pads=True)
 def cauchy(target: ArrayType, median: Array, scale: Array, *, seed: Array) -> Array:
     return median + scale * jnp.tan(math.pi * (_open_unit(seed, target) - 0.5))
 
@@ -115,12 +128,12 @@ def _trials(probability: Array, shape: Sizes, seed: Array) -> Array:
     return _drawn_once(random_bits.unit(seed, shape, dtype) < dtypes.cast(probability, dtype))
 
 
-@lowering(aten.bernoulli.p, runtime={"p"}, shape_only=_TARGET)
+@lowering(aten.bernoulli.p, runtime={"p"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def fill_bernoulli(target: ArrayType, probability: Array, *, seed: Array) -> Array:
     return _trials(probability, target.shape, seed)
 
 
-@lowering(aten.bernoulli.Tensor, shape_only=_TARGET)
+@lowering(aten.bernoulli.Tensor, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def fill_bernoulli_each(
     target: ArrayType, probability: Array, *, seed: Array, require: Require
 ) -> Array:
@@ -130,12 +143,12 @@ def fill_bernoulli_each(
     return _trials(probability, target.shape, seed)
 
 
-@lowering(aten.bernoulli.default)
+@lowering(aten.bernoulli.default, shapes=Shapes.COPIED, pads=True)
 def bernoulli(probability: Array, *, seed: Array, result: ArrayType, require: Require) -> Array:
     return fill_bernoulli_each(result, probability, seed=seed, require=require)
 
 
-@lowering(aten.native_dropout, runtime={"p"})
+@lowering(aten.native_dropout, runtime={"p"}, shapes=Shapes.COPIED, pads=True)
 def dropout(
     source: Array, probability: Array, train: bool | None, *, seed: Array
 ) -> tuple[Array, Array | bool]:
@@ -146,13 +159,15 @@ def dropout(
     return dropout_backward(source, kept, scale), kept
 
 
-@lowering(aten.native_dropout_backward, runtime={"scale"})
+@lowering(aten.native_dropout_backward, runtime={"scale"}, shapes=Shapes.UNCHECKED, pads=True)
 def dropout_backward(gradient: Array, kept: Array, scale: Array) -> Array:
     # A product, where a selection would hide the NaN that the CPU keeps in a dropped element.
     return dtypes.widen(gradient) * (dtypes.cast(kept, scale.dtype) * scale)
 
 
-@lowering(aten.rrelu_with_noise, aten.rrelu_with_noise_, aten.rrelu_with_noise_functional)
+@lowering(
+    aten.rrelu_with_noise, aten.rrelu_with_noise_, aten.rrelu_with_noise_functional, pads=True
+)
 def randomized_relu(
     source: Array, noise: Array, lower: Array, upper: Array, training: bool, *, seed: Array
 ) -> tuple[Array, Array]:
@@ -182,7 +197,13 @@ def _largest_whole(dtype: np.dtype) -> int:
     return 1 if dtype == dtypes.BOOL else int(np.iinfo(dtype).max)
 
 
-@lowering(getattr(aten.random, "from"), runtime={"from", "to"}, shape_only=_TARGET)
+@lowering(
+    getattr(aten.random, "from"),
+    runtime={"from", "to"},
+    shape_only=_TARGET,
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def integers_between(
     target: ArrayType, low: Array, high: Array | None, *, seed: Array, require: Require
 ) -> Array:
@@ -204,17 +225,17 @@ def _integers(target: ArrayType, low: Array, high: Array | None, seed: Array) ->
     return low + random_bits.below(seed, target.shape, high - low)
 
 
-@lowering(aten.random.to, runtime={"to"}, shape_only=_TARGET)
+@lowering(aten.random.to, runtime={"to"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def integers_below(target: ArrayType, high: Array, *, seed: Array) -> Array:
     return _integers(target, jnp.zeros_like(high), high, seed)
 
 
-@lowering(aten.random.default, shape_only=_TARGET)
+@lowering(aten.random.default, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
 def integers(target: ArrayType, *, seed: Array) -> Array:
     return _integers(target, jnp.zeros((), _float_for(target.dtype)), None, seed)
 
 
-@lowering(aten.randperm)
+@lowering(aten.randperm, pads=True)
 def permutation(count: int, *, seed: Array) -> Array:
     # With 32-bit keys, ties would keep some of a data set's examples in their order.
     positions = lax.iota(np.int32 if count < 2**31 else np.int64, count)

@@ -18,7 +18,7 @@ from deferfuse.ops.dtypes import cast, widen
 from deferfuse.ops.matmul import matrix_product
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.recurrent_cells import gru_cell, lstm_cell
-from deferfuse.ops.registry import lowering
+from deferfuse.ops.registry import Shapes, lowering
 
 Arrays = Sequence[Array]
 
@@ -115,7 +115,7 @@ _OP = define(
 )
 
 
-@lowering(_OP, infer_on_meta=True)
+@lowering(_OP, shapes=Shapes.META, pads=True)
 def recurrence(
     inputs: list[Array], live: Array | None, kind: str, reverse: bool, order: int, *, precision: str
 ) -> list[Array]:

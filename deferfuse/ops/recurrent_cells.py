@@ -10,14 +10,14 @@ from torch import Tensor
 
 from deferfuse.ops import schemas
 from deferfuse.ops.dtypes import widen
-from deferfuse.ops.registry import aten, lowering, rewrite
+from deferfuse.ops.registry import Shapes, aten, lowering, rewrite
 
 
 def _biased(gates: Array, bias: Array | None) -> Array:
     return widen(gates) if bias is None else widen(gates) + widen(bias)
 
 
-@lowering(aten._thnn_fused_lstm_cell, infer_on_meta=True)
+@lowering(aten._thnn_fused_lstm_cell, shapes=Shapes.META, pads=True)
 def lstm_cell(
     from_input: Array,
     from_hidden: Array,
@@ -45,7 +45,7 @@ def lstm_cell_without_biases(
     return aten._thnn_fused_lstm_cell(from_input, from_hidden, cell, zeros, zeros)
 
 
-@lowering(aten._thnn_fused_lstm_cell_backward_impl, infer_on_meta=True)
+@lowering(aten._thnn_fused_lstm_cell_backward_impl, shapes=Shapes.META, pads=True)
 def lstm_cell_backward(
     of_hidden: Array | None,
     of_cell: Array | None,
@@ -70,7 +70,7 @@ def lstm_cell_backward(
     return of_gates, of_cell * keep, jnp.sum(of_gates, 0)
 
 
-@lowering(aten._thnn_fused_gru_cell, infer_on_meta=True)
+@lowering(aten._thnn_fused_gru_cell, shapes=Shapes.META, pads=True)
 def gru_cell(
     from_input: Array,
     from_hidden: Array,
@@ -87,7 +87,7 @@ def gru_cell(
     return candidate + keep * (hidden - candidate), saved
 
 
-@lowering(aten._thnn_fused_gru_cell_backward, infer_on_meta=True)
+@lowering(aten._thnn_fused_gru_cell_backward, shapes=Shapes.META, pads=True)
 def gru_cell_backward(gradient: Array, saved: Array, has_bias: bool) -> tuple[Array, ...]:
     gradient = widen(gradient)
     reset, keep, candidate, hidden, recalled = jnp.split(widen(saved), 5, -1)

@@ -9,7 +9,7 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
 from deferfuse.ops.linalg_solvers import diagonal_of
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.selections import index_dtype
 from deferfuse.ops.sizes import axis_of, element_count
 
@@ -39,23 +39,23 @@ def squared_magnitude(array: Array) -> Array:
     return lax.square(array)
 
 
-@lowering(aten.sum)
+@lowering(aten.sum, shapes=Shapes.COPIED, pads=True)
 def total(array: Array, dims: Dims = None, keepdim: bool = False, *, result: ArrayType) -> Array:
     array = accumulable(array, result)
     return jnp.sum(array, reduced_axes(array, dims), array.dtype)
 
 
-@lowering(aten.nansum)
+@lowering(aten.nansum, shapes=Shapes.COPIED, pads=True)
 def nansum(array: Array, dims: Dims, keepdim: bool, *, result: ArrayType) -> Array:
     return total(jnp.where(jnp.isnan(array), jnp.zeros_like(array), array), dims, result=result)
 
 
-@lowering(aten.trace)
+@lowering(aten.trace, pads=True)
 def trace(matrix: Array, *, result: ArrayType) -> Array:
     return total(diagonal_of(matrix), result=result)
 
 
-@lowering(aten.prod)
+@lowering(aten.prod, shapes=Shapes.COPIED, pads=True)
 def product(array: Array, dim: Dims = None, keepdim: bool = False, *, result: ArrayType) -> Array:
     array = accumulable(array, result)
     return jnp.prod(array, reduced_axes(array, dim), array.dtype)
@@ -66,13 +66,13 @@ def _average(array: Array, axes: tuple[int, ...]) -> Array:
     return divide(jnp.sum(array, axes, keepdims=True), count)
 
 
-@lowering(aten.mean)
+@lowering(aten.mean, shapes=Shapes.COPIED, pads=True)
 def mean(array: Array, dims: Dims = None, keepdim: bool = False, *, result: ArrayType) -> Array:
     array = dtypes.cast(array, dtypes.computation_dtype(result.dtype))
     return _average(array, reduced_axes(array, dims))
 
 
-@lowering(aten.var_mean, special=_USUAL_CORRECTIONS)
+@lowering(aten.var_mean, special=_USUAL_CORRECTIONS, shapes=Shapes.COPIED, pads=True)
 def var_mean(
     array: Array, dims: Dims, *, correction: Array | int | None, keepdim: bool
 ) -> tuple[Array, Array]:
@@ -86,12 +86,12 @@ def var_mean(
     return squares / jnp.maximum(jnp.asarray(freedom, squares.dtype), 0), _average(array, axes)
 
 
-@lowering(aten.var, special=_USUAL_CORRECTIONS)
+@lowering(aten.var, special=_USUAL_CORRECTIONS, shapes=Shapes.COPIED, pads=True)
 def var(array: Array, dims: Dims, *, correction: Array | int | None, keepdim: bool) -> Array:
     return var_mean(array, dims, correction=correction, keepdim=keepdim)[0]
 
 
-@lowering(aten.std_mean, special=_USUAL_CORRECTIONS)
+@lowering(aten.std_mean, special=_USUAL_CORRECTIONS, shapes=Shapes.COPIED, pads=True)
 def std_mean(
     array: Array, dims: Dims, *, correction: Array | int | None, keepdim: bool
 ) -> tuple[Array, Array]:
@@ -99,12 +99,12 @@ def std_mean(
     return lax.sqrt(variance), average
 
 
-@lowering(aten.std, special=_USUAL_CORRECTIONS)
+@lowering(aten.std, special=_USUAL_CORRECTIONS, shapes=Shapes.COPIED, pads=True)
 def std(array: Array, dims: Dims, *, correction: Array | int | None, keepdim: bool) -> Array:
     return std_mean(array, dims, correction=correction, keepdim=keepdim)[0]
 
 
-@lowering(aten.logsumexp)
+@lowering(aten.logsumexp, shapes=Shapes.COPIED, pads=True)
 def logsumexp(array: Array, dims: Dims, keepdim: bool, *, result: ArrayType) -> Array:
     array = dtypes.cast(array, dtypes.computation_dtype(result.dtype))
     axes = reduced_axes(array, dims)
@@ -118,17 +118,17 @@ def _tested_axes(array: Array, dims: Dims) -> tuple[int, ...]:
     return () if dims == [] else reduced_axes(array, dims)
 
 
-@lowering(aten.any, aten._is_any_true)
+@lowering(aten.any, aten._is_any_true, shapes=Shapes.COPIED, pads=True)
 def any_true(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(dtypes.cast(array, dtypes.BOOL), _tested_axes(array, dims))
 
 
-@lowering(aten.all, aten._is_all_true)
+@lowering(aten.all, aten._is_all_true, shapes=Shapes.COPIED, pads=True)
 def all_true(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return jnp.all(dtypes.cast(array, dtypes.BOOL), _tested_axes(array, dims))
 
 
-@lowering(aten.count_nonzero)
+@lowering(aten.count_nonzero, shapes=Shapes.COPIED, pads=True)
 def count_nonzero(array: Array, dims: Dims) -> Array:
     counter = index_dtype(array.size)
     return jnp.sum(dtypes.cast(array, dtypes.BOOL), reduced_axes(array, dims), counter)
@@ -136,7 +136,7 @@ def count_nonzero(array: Array, dims: Dims) -> Array:
 
 if hasattr(aten, "hash_tensor"):
 
-    @lowering(aten.hash_tensor)
+    @lowering(aten.hash_tensor, pads=True)
     def hash_tensor(array: Array, dims: Dims, *, keepdim: bool, mode: int) -> Array:
         wide = dtypes.FLOAT64 if dtypes.is_floating(array.dtype) else dtypes.INT64
         bits = lax.bitcast_convert_type(dtypes.cast(array, wide), jnp.uint64)

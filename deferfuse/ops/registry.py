@@ -1,13 +1,15 @@
 """The table of what each op does on the device. docs/architecture.md says how to add one."""
 
+import enum
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import torch
 from jax import Array
 
+from deferfuse.graph.plan import HEAVY, LIGHT
 from deferfuse.ops import schemas
 from deferfuse.ops.schemas import Op
 
@@ -27,9 +29,35 @@ class Require(Protocol):
         """Fail the op's results unless all of `holds`. `message` follows "<op> at <line>"."""
 
 
+class Shapes(enum.Flag):
+    """How the planner finds the results of a call that is too large to try on the CPU.
+
+    With none of these it asks the meta device, and checks the answer on a miniature.
+    """
+
+    COPIED = enum.auto()  # each size of a result is the size of an argument, or 1
+    CHEAP = enum.auto()  # the op does little for each element, so far larger calls are tried
+    UNCHECKED = enum.auto()  # the kernel trusts its sizes to fit, and a miniature's may not
+    PER_ITEM = enum.auto()  # one op is applied to each position of the lists, as in a foreach op
+    GROUPED_HEADS = enum.auto()  # a miniature must keep the query's heads in whole groups
+    CONVOLUTION = enum.auto()  # the sizes choose the CPU's kernel, and the kernel the layout
+    META = enum.auto()  # the meta device alone, since the CPU kernel refuses made-up data
+
+
+_UNKNOWN = Shapes(0)
+
+
+class Memory(enum.Enum):
+    """What an op does with its tensors' memory, where its schema does not say."""
+
+    UNTOUCHED = enum.auto()  # it makes or rearranges tensors without reading them
+    REPLACED = enum.auto()  # it gives a tensor another storage, or another size
+    ADDRESSED = enum.auto()  # its composite kernel reads a CPU tensor through its address
+
+
 @dataclass(frozen=True)
-class Lowering:
-    """A function from arrays to arrays, and how an op's arguments reach it.
+class OpSpec:
+    """All that is known of an op. `function` is its lowering, from arrays to arrays.
 
     It takes the schema's arguments in order, without `schemas.PLUMBING`; those that it declares
     keyword-only arrive by name, and take no part in promotion. Tensors and `Scalar`s arrive as
@@ -37,7 +65,7 @@ class Lowering:
     writes. Each is cast to its destination's dtype, and None leaves a destination as it is.
     """
 
-    function: Callable[..., Any]
+    function: Any = None
     # `Scalar` arguments that arrive as Python numbers, and so are part of the key.
     static: Iterable[str] = ()
     # `float` and `int` arguments that arrive as arrays, because they change from call to call.
@@ -50,10 +78,22 @@ class Lowering:
     mutates: Callable[[Arguments], Iterable[str]] | None = None
     # Declines some calls, by anything but the values of tensors and run-time numbers.
     accepts: Callable[[Arguments], bool] | None = None
-    # Shapes come from the meta device alone, since the CPU kernel refuses made-up data.
-    infer_on_meta: bool = False
+    # For a platform, the dtypes for which its compiler refuses, aborts or crawls. They fall back.
+    limits: Mapping[str, Collection[torch.dtype]] = field(default_factory=dict)
+    shapes: Shapes = _UNKNOWN
+    memory: Memory | None = None
     # Each result element needs only the same element of each operand.
     fuses: bool = False
+    # It may be traced with symbolic sizes. `size == 4` is False for a symbol, whatever its value,
+    # so it compares sizes only to take a shortcut. An op that `fuses` never looks at one.
+    pads: bool = False
+    # Padded, it holds a temporary that grows with the square of a length.
+    quadratic: bool = False
+    # It only moves bits, so every platform takes it in every dtype.
+    only_copies: bool = False
+    # Its results add up along a model's depth, and it reads each operand's elements many times.
+    accumulates: bool = False
+    rereads: bool = False
     # The op acts beyond its results, as a collective does, and so is never dropped.
     effect: bool = False
     # Operands are cast to their common dtype first: "common", "float" or "compare".
@@ -65,8 +105,13 @@ class Lowering:
     def name(self) -> str:
         return f"{self.function.__module__}.{self.function.__qualname__}"
 
+    @property
+    def weight(self) -> int:
+        return LIGHT if self.fuses else HEAVY
 
-LOWERINGS: dict[Op, Lowering] = {}
+
+LOWERINGS: dict[Op, OpSpec] = {}
+UNLOWERED: dict[Op, OpSpec] = {}
 DECOMPOSITIONS: dict[Op, Callable[..., Any]] = {}
 REWRITES: dict[Op, Callable[..., Any]] = {}
 
@@ -85,7 +130,7 @@ def _add(table: dict[Op, Any], targets: Iterable[Any], entry: Any) -> None:
 def lowering(*targets: Any, **options: Any) -> Callable[[Function], Function]:
     """Lower these overloads, or packets of them. In-place, `out=` and foreach forms follow.
 
-    The options are the fields of `Lowering`.
+    The options are the fields of `OpSpec`.
     """
 
     def register(function: Function) -> Function:
@@ -96,7 +141,7 @@ def lowering(*targets: Any, **options: Any) -> Callable[[Function], Function]:
             # An argument that was quietly dropped would be a silent wrong answer.
             if missing := schemas.meaningful_keywords(op) - declared:
                 raise TypeError(f"{function.__name__} does not take {sorted(missing)} of {op}")
-        entry = Lowering(function, needs=declared & _NEEDS, keywords=declared - _NEEDS, **options)
+        entry = OpSpec(function, needs=declared & _NEEDS, keywords=declared - _NEEDS, **options)
         _add(LOWERINGS, overloads, entry)
         return function
 
@@ -112,6 +157,12 @@ def elementwise(
     become the default float dtype first. With "compare", numbers are rounded as tensors are.
     """
     return lowering(*targets, fuses=True, promotion=promotion, **options)
+
+
+def describe(*packets: Any, **fields: Any) -> None:
+    """Say what is known of the overloads that have no lowering."""
+    spec = OpSpec(**fields)
+    UNLOWERED.update((op, spec) for packet in packets for op in schemas.overloads(packet))
 
 
 def decomposition(*targets: Any) -> Callable[[Function], Function]:

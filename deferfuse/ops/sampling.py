@@ -11,7 +11,7 @@ from jax.scipy.special import xlog1py, xlogy
 
 from deferfuse.graph.arrays import Sizes
 from deferfuse.ops import dtypes, random_bits
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.searching import insertion_points
 
 # Each attempt succeeds three times in four, so only a parameter that is not finite gets this far.
@@ -62,13 +62,13 @@ def _gamma_parts(concentration: Array, seed: Array) -> tuple[Array, Array]:
     return _first_accepted(propose, center, seed), jnp.where(small, shrinkage, 0)
 
 
-@lowering(aten._standard_gamma)
+@lowering(aten._standard_gamma, pads=True)
 def gamma(concentration: Array, *, seed: Array) -> Array:
     variate, shrinkage = _gamma_parts(dtypes.widen(concentration), seed)
     return jnp.maximum(variate * jnp.exp(shrinkage), float(jnp.finfo(concentration.dtype).tiny))
 
 
-@lowering(aten._sample_dirichlet)
+@lowering(aten._sample_dirichlet, pads=True)
 def dirichlet(concentration: Array, *, seed: Array) -> Array:
     variate, shrinkage = _gamma_parts(jnp.atleast_1d(dtypes.widen(concentration)), seed)
     limits = jnp.finfo(concentration.dtype)
@@ -91,7 +91,7 @@ def _continued_fraction(term: Callable[[Array], tuple[Array, Array]], size: Arra
     return 1 / lax.fori_loop(np.int32(0), count, enclose, jnp.ones_like(size))
 
 
-@lowering(aten._dirichlet_grad)
+@lowering(aten._dirichlet_grad, pads=True)
 def dirichlet_gradient(sample: Array, concentration: Array, total: Array) -> Array:
     """-(d cdf / d concentration) / pdf / (1 - sample), for the beta distribution of each share.
 
@@ -118,7 +118,7 @@ def dirichlet_gradient(sample: Array, concentration: Array, total: Array) -> Arr
     return (value * logarithmic + slope) * sample / jnp.where(flipped, rest, -concentration)
 
 
-@lowering(aten._standard_gamma_grad)
+@lowering(aten._standard_gamma_grad, pads=True)
 def gamma_gradient(concentration: Array, sample: Array) -> Array:
     """The exact derivative, which the CPU approximates to about three digits."""
     return lax.random_gamma_grad(dtypes.widen(concentration), dtypes.widen(sample))
@@ -165,7 +165,7 @@ def _count_by_rejection(
     return _first_accepted(propose, center, seed)
 
 
-@lowering(aten.poisson)
+@lowering(aten.poisson, pads=True)
 def poisson(rate: Array, *, seed: Array, require: Require) -> Array:
     require(rate >= 0, RuntimeError, "got an invalid Poisson rate, expected it to be non-negative")
     rate = dtypes.widen(rate)
@@ -202,7 +202,7 @@ def _many_successes(trials: Array, chance: Array, seed: Array) -> Array:
     )
 
 
-@lowering(aten.binomial)
+@lowering(aten.binomial, pads=True)
 def binomial(trials: Array, probability: Array, *, seed: Array) -> Array:
     trials, probability = jnp.broadcast_arrays(dtypes.widen(trials), dtypes.widen(probability))
     trials = jnp.maximum(trials, 0)
@@ -228,7 +228,7 @@ def _with_replacement(weights: Array, shape: Sizes, seed: Array) -> Array:
     return jnp.minimum(found, weights.shape[1] - 1)
 
 
-@lowering(aten.multinomial)
+@lowering(aten.multinomial, shapes=Shapes.COPIED, pads=True)
 def multinomial(
     weights: Array, count: int, replacement: bool, *, seed: Array, require: Require
 ) -> Array:

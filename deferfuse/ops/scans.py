@@ -8,24 +8,24 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.reductions import accumulable
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.selections import positions_along
 from deferfuse.ops.sizes import axis_of
 
 Pair = tuple[Array, Array]
 
 
-@lowering(aten.cumsum)
+@lowering(aten.cumsum, shapes=Shapes.COPIED, pads=True)
 def cumsum(array: Array, dim: int, *, result: ArrayType) -> Array:
     return lax.cumsum(jnp.atleast_1d(accumulable(array, result)), axis_of(array, dim))
 
 
-@lowering(aten.cumprod)
+@lowering(aten.cumprod, shapes=Shapes.COPIED, pads=True)
 def cumprod(array: Array, dim: int, *, result: ArrayType) -> Array:
     return lax.cumprod(jnp.atleast_1d(accumulable(array, result)), axis_of(array, dim))
 
 
-@lowering(aten.logcumsumexp, aten._logcumsumexp)
+@lowering(aten.logcumsumexp, aten._logcumsumexp, pads=True)
 def logcumsumexp(array: Array, dim: int) -> Array:
     array = jnp.atleast_1d(dtypes.widen(array))
     running: Array = lax.associative_scan(jnp.logaddexp, array, axis=axis_of(array, dim))
@@ -46,11 +46,11 @@ def _running_best(beats: Callable[[Array, Array], Array], array: Array, dim: int
     return best
 
 
-@lowering(aten.cummax)
+@lowering(aten.cummax, shapes=Shapes.COPIED, pads=True)
 def cummax(array: Array, dim: int) -> Pair:
     return _running_best(lax.ge, array, dim)
 
 
-@lowering(aten.cummin)
+@lowering(aten.cummin, shapes=Shapes.COPIED, pads=True)
 def cummin(array: Array, dim: int) -> Pair:
     return _running_best(lax.le, array, dim)

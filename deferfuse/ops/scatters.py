@@ -12,7 +12,7 @@ from torch import Tensor
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
 from deferfuse.ops.long_division import floored_by_counts
-from deferfuse.ops.registry import Require, aten, lowering, rewrite
+from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
 from deferfuse.ops.selections import Selection, checked
 from deferfuse.ops.sizes import axis_of
 
@@ -50,7 +50,7 @@ def _reduce_into(
     return (divide if dtypes.is_inexact(array.dtype) else floored_by_counts)(reduced, counts)
 
 
-@lowering(aten.scatter_reduce)
+@lowering(aten.scatter_reduce, shapes=Shapes.COPIED, pads=True)
 def scatter_reduce(
     array: Array,
     dim: int,
@@ -73,7 +73,7 @@ def scatter_reduce(
     return _reduce_into(array, selection, source, reduction, include_self)
 
 
-@lowering(aten.scatter)
+@lowering(aten.scatter, shapes=Shapes.COPIED, pads=True)
 def scatter(
     array: Array,
     dim: int,
@@ -86,7 +86,7 @@ def scatter(
     return scatter_reduce(array, dim, index, source, reduce, include_self=True, require=require)
 
 
-@lowering(aten.scatter_add)
+@lowering(aten.scatter_add, shapes=Shapes.COPIED, pads=True)
 def scatter_add(array: Array, dim: int, index: Array, source: Array, *, require: Require) -> Array:
     return scatter(array, dim, index, source, reduce="add", require=require)
 
@@ -128,7 +128,7 @@ def _slices(
     return array, Selection.of_slices(array.shape, {axis: index})
 
 
-@lowering(aten.index_add, special={"alpha": (1,)})
+@lowering(aten.index_add, special={"alpha": (1,)}, shapes=Shapes.COPIED, pads=True)
 def index_add(
     array: Array, dim: int, index: Array, source: Array, *, alpha: Array | int, require: Require
 ) -> Array:
@@ -142,7 +142,7 @@ def index_add(
     return slices.add(array, source)
 
 
-@lowering(aten.index_reduce)
+@lowering(aten.index_reduce, pads=True)
 def index_reduce(
     array: Array,
     dim: int,
@@ -157,19 +157,19 @@ def index_reduce(
     return _reduce_into(array, slices, source, reduction, include_self)
 
 
-@lowering(aten.index_copy)
+@lowering(aten.index_copy, shapes=Shapes.COPIED, pads=True)
 def index_copy(array: Array, dim: int, index: Array, source: Array, *, require: Require) -> Array:
     array, slices = _slices(array, dim, index, require)
     return slices.write(array, source)
 
 
-@lowering(aten.index_fill)
+@lowering(aten.index_fill, shapes=Shapes.COPIED, pads=True)
 def index_fill(array: Array, dim: int, index: Array, value: Array, *, require: Require) -> Array:
     array, slices = _slices(array, dim, index, require, wraps=True)
     return slices.write(array, value)
 
 
-@lowering(aten.put)
+@lowering(aten.put, pads=True)
 def put(array: Array, index: Array, source: Array, accumulate: bool, *, require: Require) -> Array:
     array, elements = _slices(array.ravel(), 0, index, require, wraps=True)
     return (elements.add if accumulate else elements.write)(array, source.ravel())

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops import dtypes
-from deferfuse.ops.registry import Require, aten, lowering
+from deferfuse.ops.registry import Require, Shapes, aten, lowering
 from deferfuse.ops.selections import checked, elements_along, index_dtype
 
 # Up to this many candidates, comparing with each is cheaper than sorting them.
@@ -34,7 +34,7 @@ def insertion_points(sequences: Array, values: Array, right: bool) -> Array:
     return points
 
 
-@lowering(aten.searchsorted)
+@lowering(aten.searchsorted, shapes=Shapes.COPIED, pads=True)
 def searchsorted(
     sequences: Array,
     values: Array,
@@ -51,7 +51,7 @@ def searchsorted(
     return bucketize(values, sequences, out_int32=out_int32, right=right or side == "right")
 
 
-@lowering(aten.bucketize)
+@lowering(aten.bucketize, shapes=Shapes.COPIED, pads=True)
 def bucketize(values: Array, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
     if values.ndim:
         common = dtypes.promote_pair(boundaries.dtype, values.dtype)
@@ -60,7 +60,7 @@ def bucketize(values: Array, boundaries: Array, *, out_int32: bool, right: bool)
     return insertion_points(dtypes.cast(boundaries, common), dtypes.cast(values, common), right)
 
 
-@lowering(aten.isin, promotion="compare")
+@lowering(aten.isin, promotion="compare", pads=True)
 def isin(elements: Array, candidates: Array, *, assume_unique: bool, invert: bool) -> Array:
     candidates = candidates.ravel()
     if candidates.size <= _MOST_COMPARED:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from deferfuse.ops import dtypes
 from deferfuse.ops.division import divide
-from deferfuse.ops.registry import Arguments, Require, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 from deferfuse.ops.scatters import SCATTERS, identity_of
 from deferfuse.ops.searching import insertion_points
 from deferfuse.ops.selections import Selection, elements_along, positions_along
@@ -72,7 +72,7 @@ def _is_well_formed(arguments: Arguments) -> bool:
     )
 
 
-@lowering(aten.segment_reduce, accepts=_is_well_formed, infer_on_meta=True)
+@lowering(aten.segment_reduce, accepts=_is_well_formed, shapes=Shapes.META)
 def segment_reduce(
     data: Array,
     reduction: str,
@@ -105,7 +105,7 @@ def _product_of_others(segments: _Segments, data: Array, initial: Array | None) 
     return jnp.where(segments.count_others(nans) > 0, jnp.nan, rest)
 
 
-@lowering(aten._segment_reduce_backward)
+@lowering(aten._segment_reduce_backward, shapes=Shapes.UNCHECKED)
 def segment_reduce_backward(
     gradient: Array,
     output: Array,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops import dtypes, ordinals
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.sizes import axis_of
 from deferfuse.xla.symbols import is_symbolic
@@ -42,7 +42,7 @@ def _ascending(array: Array, axis: int) -> Pair:
     return ordered
 
 
-@lowering(aten.sort.default)
+@lowering(aten.sort.default, shapes=Shapes.COPIED, pads=True)
 def sort(array: Array, dim: int, descending: bool) -> Pair:
     array, axis = jnp.atleast_1d(array), axis_of(array, dim)
     if not descending:
@@ -51,7 +51,7 @@ def sort(array: Array, dim: int, descending: bool) -> Pair:
     return lax.rev(values, [axis]), array.shape[axis] - 1 - lax.rev(order, [axis])
 
 
-@lowering(aten.sort.stable)
+@lowering(aten.sort.stable, shapes=Shapes.COPIED, pads=True)
 def stable_sort(array: Array, *, stable: bool | None, dim: int, descending: bool) -> Pair:
     return sort(array, dim, descending)
 
@@ -68,7 +68,7 @@ def _largest_positions(keys: Array, count: int) -> Array:
     return positions
 
 
-@lowering(aten.topk)
+@lowering(aten.topk, shapes=Shapes.COPIED, pads=True)
 def topk(array: Array, count: int, dim: int, largest: bool, ordered: bool) -> Pair:
     array, axis = jnp.atleast_1d(array), axis_of(array, dim)
     keys = dtypes.widen(jnp.moveaxis(array, axis, -1))
@@ -86,7 +86,7 @@ def _at_rank(ordered: Pair, axis: int, rank: Array) -> Pair:
     return elements_along(ordered[0], axis, rank), elements_along(ordered[1], axis, rank)
 
 
-@lowering(aten.kthvalue)
+@lowering(aten.kthvalue, pads=True)
 def kthvalue(array: Array, rank: int, dim: int, keepdim: bool) -> Pair:
     axis = axis_of(array, dim)
     values, order = _ascending(array, axis)
@@ -114,17 +114,17 @@ def _middle_of_all(array: Array, skips_nans: bool) -> Array:
     return jnp.asarray(jnp.iinfo(array.dtype).min if array.dtype.itemsize >= 4 else 0, array.dtype)
 
 
-@lowering(aten.median)
+@lowering(aten.median, pads=True)
 def median(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
     return _middle_of_all(array, False) if dim is None else _middle(array, dim, False)
 
 
-@lowering(aten.nanmedian)
+@lowering(aten.nanmedian, pads=True)
 def nanmedian(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
     return _middle_of_all(array, True) if dim is None else _middle(array, dim, True)
 
 
-@lowering(aten.mode)
+@lowering(aten.mode, pads=True)
 def mode(array: Array, dim: int, keepdim: bool) -> Pair:
     axis = axis_of(array, dim)
     ordered = _ascending(array, axis)

@@ -17,8 +17,8 @@ from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import UNINITIALIZED, Node
 from deferfuse.ops import dtypes, views
 from deferfuse.ops.effects import Chain
-from deferfuse.ops.registry import Lowering
-from deferfuse.xla.client import platform
+from deferfuse.ops.registry import OpSpec
+from deferfuse.xla import client
 
 # Sets the draws of one plan's steps apart.
 _STEP_SPACING = 0x9E3779B9
@@ -102,7 +102,7 @@ class PlanRun:
                 return self.require
             case "precision":
                 # The user chose none. Deciding here lets one plan serve a TPU that is not here.
-                return "default" if platform() == "tpu" else "highest"
+                return client.backend().default_precision
             case "seed":
                 return jnp.stack(
                     [*self.seed[:-1], self.seed[-1] + np.uint32(index * _STEP_SPACING % 2**32)]
@@ -111,7 +111,7 @@ class PlanRun:
 
     def compute(self, step: Step, index: int) -> list[Array | None]:
         """The new values of the step's first destinations, or None for one that stays."""
-        rule = cast(Lowering, step.rule)
+        rule = cast(OpSpec, step.rule)
         keywords = {
             need: self.supply(need, step, index) for need in rule.needs - step.keywords.keys()
         }
@@ -135,7 +135,7 @@ def _flatten(results: Any) -> Iterator[Any]:
         yield from result if isinstance(result, list | tuple) else (result,)
 
 
-def _conform(result: Any, view: View, rule: Lowering) -> Array:
+def _conform(result: Any, view: View, rule: OpSpec) -> Array:
     value = dtypes.cast(jnp.asarray(result), view.dtype)
     if value.shape == view.shape:
         return value
@@ -175,7 +175,9 @@ def has_flags(program: Program) -> bool:
     return len(program.nodes) > 1 or program.nodes[0].plan.checked or program.has_effect
 
 
-_NEED_WHOLE_OPERANDS = frozenset({"mm", "addmm", "native_layer_norm", "native_layer_norm_backward"})
+def _lone_specs(program: Program) -> Iterator[tuple[Node, OpSpec]]:
+    nodes = (node for node in program.nodes if len(node.plan.steps) == 1)
+    return ((node, cast(OpSpec, node.plan.steps[0].rule)) for node in nodes)
 
 
 def _updates_read_later(program: Program) -> set[int]:
@@ -194,8 +196,10 @@ def _residual_sums(program: Program) -> set[int]:
     XLA's CPU backend would compute each again from all the layers before it, in every kernel that
     reads it, so that compiling and running took time quadratic in the depth.
     """
-    sums = {value for node in program.nodes if node.plan.name == "add" for value in node.values}
-    readers = (node for node in program.nodes if node.plan.name in _NEED_WHOLE_OPERANDS)
+    sums = {
+        value for node, spec in _lone_specs(program) if spec.accumulates for value in node.values
+    }
+    readers = (node for node, spec in _lone_specs(program) if spec.rereads)
     return sums & {operand for node in readers for operand in node.operands}
 
 
@@ -237,8 +241,7 @@ class ProgramFunction:
         inputs = dict(zip(program.inputs, arguments, strict=False))
         values = {UNINITIALIZED: None, **self.enter(inputs, words)}
         failures: list[Array] = []
-        is_cpu = platform() == "cpu"
-        settled = _updates_read_later(program) | _residual_sums(program) if is_cpu else set()
+        backend, settled = client.backend(), _updates_read_later(program) | _residual_sums(program)
         chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
             function = self.function_of(node)
@@ -256,7 +259,7 @@ class ProgramFunction:
             if chain and node.plan.has_effect:
                 chain.after(results)
             for value, result in zip(node.values, results, strict=True):
-                values[value] = lax.optimization_barrier(result) if value in settled else result
+                values[value] = backend.computed_once(result) if value in settled else result
             failures += failed
             self.checks += [Check(index, *meaning) for meaning in function.meanings]
         outputs = tuple(self.leave(values[value]) for value in program.outputs)

@@ -43,7 +43,7 @@ def _runs(rows: Tensor, order: Tensor | None, with_inverse: bool, with_counts: b
 def _by_counting(flat: Tensor, with_inverse: bool, with_counts: bool) -> Uniques | None:
     """Many integers in a narrow range need no sort, which is XLA's slowest part on the CPU."""
     is_index = flat.dtype in (torch.int32, torch.int64)
-    if not is_index or len(flat) < _WORTH_COUNTING or client.planning_platform() != "cpu":
+    if not is_index or len(flat) < _WORTH_COUNTING or not client.planning_backend().sorts_slowly:
         return None
     least, greatest = torch.stack(flat.aminmax()).tolist()
     if greatest - least >= len(flat):

@@ -9,7 +9,7 @@ from jax import Array, lax
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.reductions import Dims, reduced_axes, squared_magnitude
-from deferfuse.ops.registry import aten, lowering
+from deferfuse.ops.registry import Shapes, aten, lowering
 
 
 def _power_sum(array: Array, order: float, axes: tuple[int, ...]) -> Array:
@@ -38,7 +38,7 @@ def _in_precision_of(array: Array, result: ArrayType) -> Array:
     return dtypes.cast(array, dtypes.complex_of(real) if dtypes.is_complex(array.dtype) else real)
 
 
-@lowering(aten.linalg_vector_norm, aten.norm, static={"ord", "p"})
+@lowering(aten.linalg_vector_norm, aten.norm, static={"ord", "p"}, shapes=Shapes.COPIED, pads=True)
 def vector_norm(
     array: Array,
     order: float | None,
@@ -53,7 +53,7 @@ def vector_norm(
 
 if hasattr(aten, "linalg__powsum"):
 
-    @lowering(aten.linalg__powsum, static={"ord"})
+    @lowering(aten.linalg__powsum, static={"ord"}, pads=True)
     def power_sum(
         array: Array, order: float, dims: Dims, keepdim: bool, *, result: ArrayType
     ) -> Array:
@@ -67,6 +67,6 @@ def limit_norms(array: Array, order: float, axis: int, limit: Array) -> Array:
     return dtypes.widen(array) * jnp.where(norms > limit, limit / (norms + 1e-7), 1)
 
 
-@lowering(aten.renorm, static={"p"})
+@lowering(aten.renorm, static={"p"}, pads=True)
 def renorm(array: Array, order: float, dim: int, limit: Array) -> Array:
     return limit_norms(array, order, dim % array.ndim, limit)

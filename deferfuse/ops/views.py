@@ -19,7 +19,7 @@ from deferfuse.graph.windows import (
 )
 from deferfuse.ops.bitcasts import reinterpret, restore
 from deferfuse.ops.dtypes import INT32, INT64
-from deferfuse.xla.client import platform
+from deferfuse.xla import client
 
 # An axis whose windows overlap, as `unfold` makes, is read as this many slices at most.
 _MOST_SLICES = 64
@@ -74,9 +74,8 @@ def _write_window(base: Array, window: Window, offset: int | Array, value: Array
         chosen = lax.pad(jnp.ones(window.counts, bool), False, gaps)
         old = lax.dynamic_slice(shaped, starts, window.spans, allow_negative_indices=False)
         value = lax.select(chosen, lax.pad(value, jnp.zeros((), value.dtype), gaps), old)
-    if platform() == "cpu":
-        # XLA would compute `x[1:] = x[:-1] + 1` while it overwrites x, and read its own output.
-        value = lax.optimization_barrier(value)
+    # The CPU would compute `x[1:] = x[:-1] + 1` while it overwrites x, and read its own output.
+    value = client.backend().computed_once(value)
     updated = lax.dynamic_update_slice(shaped, value, starts, allow_negative_indices=False)
     return lax.reshape(updated, base.shape)
 

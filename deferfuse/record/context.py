@@ -40,7 +40,7 @@ def chosen_precision() -> Precision | None:
         from deferfuse.xla import client
 
         # `allow_tf32` asks for speed, and a TPU's default has more.
-        return Precision.HIGH if client.planning_platform() != "tpu" else None
+        return None if client.planning_backend().rounds_products else Precision.HIGH
     return chosen
 
 

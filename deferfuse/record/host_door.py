@@ -15,7 +15,6 @@ from deferfuse.ops.dtypes import TO_TORCH, is_inexact
 from deferfuse.record import fallback, host_memory
 from deferfuse.record.host_tape import Cell, HostTape
 from deferfuse.record.operators import Operator, Values, tensors_in
-from deferfuse.record.planning.decompose import READS_HOST_MEMORY
 from deferfuse.record.planning.planner import CallPlan
 from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder, unobserved
@@ -88,7 +87,7 @@ class HostDoor:
             if not made.plan.random:
                 return self._append(call, made)
             return self._run_now(operator, values, "read")
-        is_read = operator.data_dependent or operator.rewrite or operator.name in READS_HOST_MEMORY
+        is_read = operator.data_dependent or operator.rewrite or operator.is_addressing
         result = self._run_now(operator, values, "read" if is_read else "fallback")
         if not is_read:
             fallback.count(operator, reason)

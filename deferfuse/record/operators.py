@@ -7,24 +7,10 @@ from typing import Any
 import torch
 
 from deferfuse.ops import registry, schemas
-from deferfuse.ops.registry import Lowering
+from deferfuse.ops.registry import Memory, OpSpec, Shapes
 from deferfuse.ops.schemas import Op
 
 Values = list[Any]
-
-# These make or rearrange tensors without reading them, though their schemas do not say so.
-_METADATA_ONLY = frozenset(
-    {
-        *("empty", "empty_strided", "empty_like", "empty_permuted", "new_empty"),
-        *("new_empty_strided", "_efficientzerotensor"),
-        *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
-        *("is_same_size", "is_set_to", "is_pinned", "_has_same_storage_numel", "_fused_sdp_choice"),
-    }
-)
-# Besides foreach ops, these apply one op to each position of their lists.
-_OVER_LISTS = ("_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach")
-# These replace a tensor's storage or change its size.
-_RESIZING = frozenset({"set_", "resize_", "resize_as_", "_resize_output_"})
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -60,22 +46,26 @@ class Operator:
         ]
         self.outs = [index for index in self.written if self.arguments[index].kwarg_only]
         is_aten = op.namespace == "aten"
-        self.resizes = is_aten and self.name in _RESIZING
         is_view = op.is_view or torch.Tag.inplace_view in op.tags
-        self.lowering: Lowering | None = registry.find(registry.LOWERINGS, op)
+        self.lowering: OpSpec | None = registry.find(registry.LOWERINGS, op)
+        self.spec = self.lowering or registry.find(registry.UNLOWERED, op) or OpSpec()
+        self.resizes = self.spec.memory is Memory.REPLACED
+        self.is_addressing = op in registry.UNLOWERED and (
+            registry.UNLOWERED[op].memory is Memory.ADDRESSED
+        )
         # Defined by the ops that it calls. A mode sees one only where autograd is off, and
         # `reshape` or `to` may then compute as well as view.
         self.composite = (
             schemas.is_composite(op) and self.lowering is None and op not in registry.DECOMPOSITIONS
         )
-        rearranges = is_aten and (is_view or self.name in _METADATA_ONLY)
+        rearranges = is_aten and (is_view or self.spec.memory is Memory.UNTOUCHED)
         self.metadata_only = rearranges and not self.resizes and not self.composite
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         self.data_dependent = bool(
             {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags)
         )
         self.foreach = is_aten and self.name.startswith(schemas.FOREACH)
-        self.maps_over_lists = self.foreach or (is_aten and self.name.startswith(_OVER_LISTS))
+        self.maps_over_lists = self.foreach or Shapes.PER_ITEM in self.spec.shapes
         self.rewrite = registry.REWRITES.get(op)
         # The arguments as the lowering knows them: for a foreach op, those of its element.
         self.parameters = self.arguments

@@ -66,7 +66,7 @@ def start() -> None:
     launcher.pool.configure()
     client.device()
     ops.load()
-    if client.platform() == "tpu":
+    if client.backend().rounds_products:
         context.report_medium_as_default()
     profiling.follow_the_profiler()
     # JAX warns at every fork, such as a DataLoader's. A child that uses the device gets an error.

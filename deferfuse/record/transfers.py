@@ -98,7 +98,7 @@ def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
     """Cut a small view out on the device, rather than send its whole storage to the host."""
     size = base_of(tensor).nbytes
     small = size > 2**20 and size > 4 * tensor.nbytes and tensor.dtype in FROM_TORCH
-    return tensor.clone() if small and client.platform() != "cpu" else tensor
+    return tensor.clone() if small and not client.backend().is_host else tensor
 
 
 def download(target: torch.Tensor, source: torch.Tensor, reason: str = "read") -> None:
@@ -127,7 +127,7 @@ def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
 def _is_at_hand(tensor: torch.Tensor) -> bool:
     _, _, value, _ = shim.inspect(tensor)
     buffer = launcher.buffers.get(value)
-    is_near = client.platform() == "cpu" or base_of(tensor).nbytes <= _SMALL_BYTES
+    is_near = client.backend().is_host or base_of(tensor).nbytes <= _SMALL_BYTES
     return is_near and buffer is not None and is_ready(buffer) and not launcher.queue
 
 

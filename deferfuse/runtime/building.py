@@ -15,7 +15,7 @@ from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import BOOL
 from deferfuse.ops.padded.tracing import PaddedFunction
 from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
-from deferfuse.runtime.options import ChosenOptions, merged
+from deferfuse.runtime.options import ChosenOptions
 from deferfuse.xla import client, compiler
 from deferfuse.xla.buffers import is_out_of_memory
 from deferfuse.xla.compiler import Executable
@@ -30,14 +30,10 @@ class Compiled:
 @cache
 def options_key() -> int:
     """The third part of every key."""
-    options = sorted(compiler.default_options().items())
+    options = sorted(compiler.options_with().items())
     return fingerprint(
         (options, client.describe_target(), ops.source_version(), str(torch.__version__))
     )
-
-
-def compiler_options(chosen: ChosenOptions) -> compiler.Options:
-    return merged(compiler.default_options(), chosen, client.platform())
 
 
 def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
@@ -52,7 +48,7 @@ def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
 
 def _compile(program: Program) -> Compiled:
     module, checks = lower(program)
-    options = compiler_options(program.options)
+    options = compiler.options_with(program.options)
     results = _result_types(program, checks)
     return Compiled(Executable.compile(module, options, results, program.ranks), checks)
 
@@ -89,7 +85,7 @@ def build(program: Program) -> Compiled:
 def compile_smallest(chosen: ChosenOptions = ()) -> None:
     scalar = ArrayType((), BOOL)
     module = compiler.lower(lambda flag: (~flag,), [scalar], {})
-    Executable.compile(module, compiler_options(chosen), [scalar])
+    Executable.compile(module, compiler.options_with(chosen), [scalar])
 
 
 def compiler_works() -> bool:
@@ -113,6 +109,6 @@ def pack(checks: list[Check], executable: bytes) -> bytes:
 def deserialize(data: bytes, program: Program) -> Compiled:
     header, _, body = data.partition(b"\n")
     checks = [Check(*fields) for fields in json.loads(header)]
-    options = compiler_options(program.options)
+    options = compiler.options_with(program.options)
     results = _result_types(program, checks)
     return Compiled(Executable.deserialize(body, options, results, program.ranks), checks)

@@ -11,10 +11,10 @@ from deferfuse.errors import CompileError
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Node
 from deferfuse.liveness.analysis import analyze
-from deferfuse.ops.tpu_limits import falls_back_on_a_tpu
+from deferfuse.ops.limits import falls_back_on
 from deferfuse.ops.tracing import Check
 from deferfuse.runtime import building
-from deferfuse.xla import client, offline
+from deferfuse.xla import client, compiler, offline
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def judge(
         except Exception as error:
             cause = error.__cause__ if isinstance(error, CompileError) else None
             return Verdict(offline.Answer(error=str(cause or error)))
-        options = building.compiler_options(program.options)
+        options = compiler.options_with(program.options)
         replicas = max(len(program.ranks), 1)
         answer = offline.compile_apart(target, module, options, wanted, limit, replicas)
     if answer.out_of_hbm and not answer.hbm_bytes:
@@ -139,7 +139,9 @@ def report(target: str, programs: Sequence[Program]) -> TargetReport:
     fallbacks: Counter[str] = Counter()
     verdicts, problem = [], None
     for program in programs:
-        for declined, run in groupby(program.nodes, lambda node: falls_back_on_a_tpu(node.plan)):
+        for declined, run in groupby(
+            program.nodes, lambda node: falls_back_on(client.TPU, node.plan)
+        ):
             if declined:
                 fallbacks.update(f"aten::{node.plan.name}" for node in run)
                 continue

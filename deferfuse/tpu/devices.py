@@ -66,7 +66,9 @@ def get_device_properties(device: Device = None) -> DeviceProperties:
     registration.activate()
     from deferfuse.xla import client
 
-    return DeviceProperties(client.device().device_kind, client.platform(), client.total_memory())
+    return DeviceProperties(
+        client.device().device_kind, client.backend().name, client.total_memory()
+    )
 
 
 def get_device_name(device: Device = None) -> str:

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.lib import xla_client
 
+from deferfuse.compat import jax_internals
+from deferfuse.compat.jax_internals import xla_client
 from deferfuse.xla import client
 
 Buffer = Any  # a jax.Array on one device, with the methods that its public type leaves out
@@ -14,8 +15,6 @@ DeviceError = jax.errors.JaxRuntimeError
 
 # Without these an upload on the CPU may share the host's memory, or read it later.
 _COPY_NOW = xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
-# Before 0.11, jaxlib's check of a result refuses one that `execute_sharded` made.
-_UNCHECKED = {"_skip_checks": True} if jax.__version_info__ < (0, 11) else {}
 
 
 @cache
@@ -46,14 +45,12 @@ def upload(array: np.ndarray) -> Buffer:
 
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
-    # np.asarray would keep a host copy alive for as long as the buffer.
-    array, _ = buffer._single_device_array_to_np_array_did_copy()
-    return np.asarray(array, order="C")
+    return np.asarray(jax_internals.to_numpy(buffer), order="C")
 
 
 def result_handler(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     abstract, placed, _ = _placement(shape, dtype)
-    return xla_client.array_result_handler(abstract, placed, committed=True, **_UNCHECKED)
+    return jax_internals.result_handler(abstract, placed)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

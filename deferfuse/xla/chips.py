@@ -8,9 +8,8 @@ import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jax._src import hardware_utils
-
 from deferfuse import config
+from deferfuse.compat import jax_internals
 from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 
 PROCESSES = Path("/proc")
@@ -20,7 +19,7 @@ _JAX_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
 
 
 def count() -> int:
-    return int(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+    return int(jax_internals.tpu_chips()[0])
 
 
 def with_jax_flag(flags: str) -> str:

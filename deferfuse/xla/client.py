@@ -1,75 +1,47 @@
 """Chooses the platform, and describes the device that it supplies."""
 
 import contextlib
-import importlib.metadata
 import logging
 import os
-import platform as host
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-from jax._src import hardware_utils, xla_bridge
 
 from deferfuse import config
+from deferfuse.compat import jax_internals
 from deferfuse.errors import DeviceUnavailableError
 from deferfuse.xla import chips, slices, targets
+from deferfuse.xla.base import Backend
+from deferfuse.xla.cpu_backend import CpuBackend
+from deferfuse.xla.cuda import CudaBackend
+from deferfuse.xla.tpu_backend import TpuBackend
 
 logger = logging.getLogger("deferfuse")
 
-_CURES = {
-    "tpu": "Check that no other process holds the chip, and that JAX_PLATFORMS includes tpu.",
-    "cuda": "It needs an NVIDIA GPU and the `cuda` extra.",
-    "cpu": "Check that JAX_PLATFORMS, if it is set, includes cpu.",
-}
-
+TPU, CUDA, CPU = TpuBackend(), CudaBackend(), CpuBackend()
+BACKENDS = {each.name: each for each in (TPU, CUDA, CPU)}
 
 _aim: ContextVar[Any] = ContextVar("aim", default=None)
 _plans_follow_a_tpu = False
 _adopted: Any = None
 
 
-@contextlib.contextmanager
-def _starting_backends(platform: str) -> Iterator[None]:
-    """JAX starts all its backends at once, and so would load libtpu wherever it is installed."""
-    if xla_bridge.backends_are_initialized():
-        yield
-    elif platform == "tpu":
-        with (
-            config.overriding(slices.libtpu_variables()),
-            chips.loading_libtpu(chips.variables_for_one_chip()),
-        ):
-            yield
-    else:
-        if chips.count() and not config.is_set("JAX_PLATFORMS"):
-            # Beside a chip JAX insists on it, and would take it or fail for want of it.
-            jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
-        factories = xla_bridge._backend_factories
-        is_asked_for = "tpu" in (jax.config.values["jax_platforms"] or "")
-        hidden = {} if is_asked_for or "tpu" not in factories else {"tpu": factories.pop("tpu")}
+def _open(chosen: Backend) -> tuple[Backend, Any]:
+    with contextlib.nullcontext() if jax_internals.has_started() else chosen.starting():
         try:
-            yield
-        finally:
-            factories.update(hidden)
-
-
-def _open(platform: str) -> Any:
-    with _starting_backends(platform):
-        try:
-            return jax.local_devices(backend=platform)[0]
+            return chosen, jax.local_devices(backend=chosen.name)[0]
         except (RuntimeError, AssertionError) as error:
-            holders = chips.describe_holders() if platform == "tpu" else ""
             raise DeviceUnavailableError(
-                f"The {platform} platform is not available: {error}\n{holders}{_CURES[platform]} "
-                "Set DEFERFUSE_PLATFORM to choose another platform."
+                f"The {chosen.name} platform is not available: {error}\n"
+                f"{chosen.why_unavailable()} Set DEFERFUSE_PLATFORM to choose another platform."
             ) from error
 
 
-def _discover() -> tuple[str, Any]:
+def _discover() -> tuple[Backend, Any]:
     slices.check()
     chosen, chip_count = config.platform(), chips.count()
     if not chip_count:
@@ -87,26 +59,27 @@ def _discover() -> tuple[str, Any]:
             )
         chosen = "tpu"
     if chosen is not None:
-        return chosen, _open(chosen)
-    if hardware_utils.has_visible_nvidia_gpu():
+        return _open(BACKENDS[chosen])
+    if jax_internals.has_nvidia_gpu():
         try:
-            return "cuda", _open("cuda")
+            return _open(CUDA)
         except DeviceUnavailableError as error:
             logger.warning("deferfuse: a GPU is present but cannot be used. %s", error)
-    return "cpu", _open("cpu")
+    return _open(CPU)
 
 
 @cache
-def _opened() -> tuple[str, Any]:
-    name, opened = _discover()
-    if name != "tpu":
-        logger.warning("deferfuse: the tpu device runs on the %s platform in this process.", name)
-    return name, opened
+def _opened() -> tuple[Backend, Any]:
+    chosen, opened = _discover()
+    if chosen is not TPU:
+        logger.warning(
+            "deferfuse: the tpu device runs on the %s platform in this process.", chosen.name
+        )
+    return chosen, opened
 
 
-def platform() -> str:
-    """`tpu`, `cuda` or `cpu`."""
-    return _opened()[0] if _aim.get() is None else "tpu"
+def backend() -> Backend:
+    return _opened()[0] if _aim.get() is None else TPU
 
 
 def device() -> Any:
@@ -133,9 +106,9 @@ def aiming_at(target: str | Any) -> Iterator[None]:
         _aim.reset(token)
 
 
-def planning_platform() -> str:
+def planning_backend() -> Backend:
     """The platform whose limits new plans obey. `deferfuse check` runs a TPU's plans locally."""
-    return "tpu" if _plans_follow_a_tpu else _opened()[0]
+    return TPU if _plans_follow_a_tpu else _opened()[0]
 
 
 def plan_for_a_tpu(wanted: bool) -> bool:
@@ -158,31 +131,15 @@ def _local_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _cpu_features() -> list[str]:
-    """XLA builds for the host's own instruction set, and a missing feature is a crash."""
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    wanted = ("flags", "Features", "model name", "CPU part")
-    return [host.machine(), *(line for line in lines if line.startswith(wanted))]
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def describe_target() -> tuple[Any, ...]:
     """All that decides whether an executable built elsewhere may be loaded here."""
-    chip, flags = device(), config.xla_flags()
+    chip = device()
     return (
-        platform(),
+        backend().name,
         chip.device_kind,
         getattr(chip, "compute_capability", None),
         chip.client.platform_version,
-        _cpu_features() if platform() == "cpu" else None,
         jax.__version__,
         jaxlib.__version__,
-        _installed_version("libtpu") if platform() == "tpu" else None,
-        (chips.with_jax_flag(flags) if platform() == "tpu" else flags).split(),
+        backend().identity(),
     )

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import hlo
 from jax.extend.core import Primitive
+
+from deferfuse.compat.jax_internals import hlo, ir, mlir
 
 _COMBINERS = {"sum": hlo.add, "product": hlo.multiply, "min": hlo.minimum, "max": hlo.maximum}
 

@@ -5,29 +5,33 @@ from itertools import chain
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import compiler
-from jax._src.lib import _jax, xla_client
-from jax._src.lib.mlir import ir
 
+from deferfuse.compat import jax_internals
+from deferfuse.compat.jax_internals import ir, pjrt, xla_client
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import buffers, client, cluster, cpu_backend, sparse_cores, tpu_backend
+from deferfuse.xla import buffers, client, cluster
+from deferfuse.xla.base import Options
 
 Module = Any
-Options = Mapping[str, bool | int | str]
 
-_OPTIONS = {"cpu": cpu_backend.OPTIONS, "tpu": tpu_backend.OPTIONS}
-_LOWERING_PARAMETERS = {
-    "cpu": cpu_backend.LOWERING_PARAMETERS,
-    "tpu": tpu_backend.LOWERING_PARAMETERS,
-}
-_consume = _jax.ExecuteResults.consume_with_handlers
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+_consume = pjrt.ExecuteResults.consume_with_handlers
 
 
-def default_options() -> Options:
+def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
+    """What to hand to this platform's compiler, given the user's choices."""
+    backend = client.backend()
     # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
-    options = {"xla_allow_excess_precision": False}
-    return {**options, **_OPTIONS.get(client.platform(), {})}
+    options = {"xla_allow_excess_precision": False, **backend.options}
+    # A script that sets another platform's options must still run here.
+    others = (each for each in client.BACKENDS.values() if each is not backend)
+    foreign = tuple(prefix for each in others for prefix in each.own_options)
+    for name, value in chosen:
+        if name == _DISABLED_PASSES and name in options:
+            options[name] = f"{options[name]},{value}"
+        elif not name.startswith(foreign):
+            options[name] = value
+    return options
 
 
 def lower(
@@ -42,10 +46,9 @@ def lower(
     ):
         specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
-        parameters = _LOWERING_PARAMETERS.get(client.platform())
-        module: Module = traced.lower(_private_parameters=parameters).compiler_ir()
-    if client.platform() == "tpu":
-        sparse_cores.unmark_refused(module)
+        rules = client.backend().lowering_rules
+        module: Module = jax_internals.lower_with(traced, rules).compiler_ir()
+    client.backend().finish(module)
     if donations:
         _mark_donations(module, donations)
     return module
@@ -65,18 +68,8 @@ def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
 
 def _placement(options: Options, ranks: Sequence[int]) -> tuple[Any, Any]:
     """The devices to load on, and the options. These outrank what a stored executable says."""
-    devices, backend = cluster.devices_of(ranks), client.device().client
-    if client.platform() == "cuda":
-        # XLA would share the tuning among all processes, and wait for those that never compile.
-        options = {**options, "xla_gpu_shard_autotuning": False}
-    return xla_client.DeviceList(tuple(devices)), compiler.get_compile_options(
-        num_replicas=len(devices),
-        num_partitions=1,
-        device_assignment=np.array([[device] for device in devices]),
-        env_options_overrides=dict(options),  # type: ignore[arg-type]
-        detailed_logging=False,
-        backend=backend,
-    )
+    devices = cluster.devices_of(ranks)
+    return xla_client.DeviceList(tuple(devices)), jax_internals.compile_options(devices, options)
 
 
 def _check_fit(loaded: Any) -> None:
@@ -104,8 +97,7 @@ class Executable:
         results: Sequence[ArrayType],
         ranks: Sequence[int] = (),
     ) -> "Executable":
-        if client.platform() == "cpu":
-            options = {**options, **cpu_backend.options_for(module)}
+        options = {**options, **client.backend().options_for(module)}
         backend = client.device().client
         return cls(backend.compile_and_load(module, *_placement(options, ranks)), results)
 
@@ -114,10 +106,7 @@ class Executable:
         cls, data: bytes, options: Options, results: Sequence[ArrayType], ranks: Sequence[int] = ()
     ) -> "Executable":
         if b"lapack_" in data or b"hybrid_" in data:
-            # JAX binds these kernels when it lowers a call to one, and here nothing is lowered.
-            from jaxlib.cpu import _lapack
-
-            _lapack.initialize()
+            jax_internals.bind_lapack()
         backend = client.device().client
         return cls(backend.deserialize_executable(data, *_placement(options, ranks)), results)
 

@@ -1,18 +1,21 @@
 """What XLA's CPU backend needs in order to be right and fast."""
 
+import contextlib
 import math
-from collections.abc import Sequence
-from functools import partial
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import hlo
+
+from deferfuse.compat.jax_internals import hlo, ir, mlir, pjrt, xla_client
+from deferfuse.xla.base import Backend, Options
 
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
-OPTIONS: dict[str, bool | int | str] = {
+_OPTIONS: Options = {
     # Without the first pass, an optimization barrier also stops fusion. The second makes every
     # reduction twice as slow for the sake of long sums, which `_sum` splits instead.
     "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
@@ -27,8 +30,7 @@ _LONGEST_SUM, _PIECE = 1024, 256
 _ROWS, _CACHED = 8, 2**14
 
 
-def options_for(module: Any) -> dict[str, str]:
-    """What to add to OPTIONS for this program. It follows from the program, and so from the key."""
+def _largest_product(module: Any) -> int:
     sizes = [0]
 
     def measure(operation: Any) -> Any:
@@ -42,9 +44,7 @@ def options_for(module: Any) -> dict[str, str]:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(measure)
-    if max(sizes) < _LARGE_PRODUCT:
-        return {}
-    return {_LIBRARY: f"{OPTIONS[_LIBRARY]},LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return max(sizes)
 
 
 def _running_sum(array: Array, axes: Sequence[int]) -> Array:
@@ -83,7 +83,57 @@ def _sum(array: Array, *, axes: Sequence[int], **_: Any) -> Array:
     return _sum(lax.optimization_barrier(_running_sum(array, axes[outer:])), axes=axes[:outer])
 
 
-_as_rule = partial(mlir.lower_fun, multiple_results=False)
-_RULES: Any = ((lax.reduce_sum_p, _as_rule(_sum)),)
-# These replace JAX's rules in deferfuse's own programs only.
-LOWERING_PARAMETERS = mlir.LoweringParameters(override_lowering_rules=_RULES)
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here do not preempt whoever wakes them.
+
+    Gloo's poller spins on a lock that its waker holds. Where cores are scarce, it would take the
+    waker's core until the next scheduler tick, which adds 4 ms to a collective.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    changed = False
+    if policy == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, policy, priority)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
+    options = _OPTIONS
+    lowering_rules = ((lax.reduce_sum_p, mlir.lower_fun(_sum, multiple_results=False)),)
+    is_host = True
+    sorts_slowly = True
+
+    def identity(self) -> tuple[Any, ...]:
+        # XLA builds for the host's own instruction set, and a missing feature is a crash.
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        wanted = ("flags", "Features", "model name", "CPU part")
+        features = [line for line in lines if line.startswith(wanted)]
+        return platform.machine(), features, *super().identity()
+
+    def options_for(self, module: Any) -> Options:
+        if _largest_product(module) < _LARGE_PRODUCT:
+            return {}
+        return {_LIBRARY: f"{_OPTIONS[_LIBRARY]},LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+    def computed_once(self, array: Array) -> Array:
+        return lax.optimization_barrier(array)
+
+    def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
+        with _polite_threads():
+            gloo = pjrt.make_gloo_tcp_collectives(service, hostname=host)
+        shared = xla_client.make_cpu_client(
+            distributed_client=service,
+            node_id=rank,
+            num_nodes=size,
+            collectives=gloo,
+            num_devices=1,
+        )
+        return shared.local_devices()[0]

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import xxhash
 from jax import Array
-from jax._src import config, core, mesh
-from jax._src.interpreters import mlir
 
+from deferfuse.compat import jax_internals
+from deferfuse.compat.jax_internals import config, core, mesh, mlir
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.xla import client, cpu_backend
+from deferfuse.xla import client
 
 Function = Callable[..., Sequence[Array]]
 
@@ -35,7 +35,7 @@ class Scope:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         chip = client.device()
-        is_tpu = chip.platform == "tpu"
+        is_tpu = client.backend().has_mosaic
         kind, cores = (chip.device_kind, chip.num_cores) if is_tpu else (_STAND_IN, 1)
         described = mesh.AbstractMesh(
             (), (), abstract_device=mesh.AbstractDevice(kind, cores, "tpu")
@@ -56,7 +56,7 @@ class Scope:
 
 def _usual_scope(wide: bool) -> Scope:
     """On a TPU, Pallas calls become Mosaic. Elsewhere they are interpreted."""
-    return Scope(wide, interpret=None if client.platform() == "tpu" else True)
+    return Scope(wide, interpret=None if client.backend().has_mosaic else True)
 
 
 def _result_types(*_: Any, results: Sequence[ArrayType], **__: Any) -> list[core.ShapedArray]:
@@ -91,7 +91,8 @@ class Traced:
     def __init__(self, function: Function, operands: Sequence[ArrayType], scope: Scope) -> None:
         self.device = client.device()
         self.scope = scope
-        parameters = cpu_backend.LOWERING_PARAMETERS if client.platform() == "cpu" else None
+        # A kernel sets the width of its own types, which is all that a TPU's rules are for.
+        rules = () if client.backend().has_mosaic else client.backend().lowering_rules
 
         # JAX keeps traces by function. This one is new, so it sees a constant that was edited.
         def kernel(*arrays: Array) -> Sequence[Array]:
@@ -100,12 +101,12 @@ class Traced:
         with scope.entered(), jax.default_device(self.device):
             specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
             traced = jax.jit(kernel, keep_unused=True).trace(*specifications)
-            lowered: Any = traced.lower(_private_parameters=parameters)
+            lowered = jax_internals.lower_with(traced, rules)
         self.jaxpr = traced.jaxpr
         self.function = core.jaxpr_as_fun(traced.jaxpr)
         self.results = [ArrayType(each.shape, each.dtype) for each in traced.jaxpr.out_avals]
         # A callback is an address in this process, which only JAX's own dispatch binds.
-        self.calls_python = bool(lowered._lowering.compile_args["host_callbacks"])
+        self.calls_python = jax_internals.calls_python(lowered)
         # The text has every helper and constant that the function used, and no file or line.
         self.digest = xxhash.xxh3_128_hexdigest(lowered.as_text().encode())
 
@@ -117,7 +118,7 @@ def trace(function: Function, operands: Sequence[ArrayType], wide: bool) -> Trac
     try:
         return Traced(function, operands, _usual_scope(wide))
     except Exception as error:
-        if client.platform() == "tpu":
+        if client.backend().has_mosaic:
             raise
         from jax.experimental.pallas.tpu import InterpretParams
 

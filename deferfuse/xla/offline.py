@@ -10,18 +10,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any
 
-import numpy as np
-from jax._src import compiler
-
 from deferfuse import config
+from deferfuse.compat import jax_internals
 from deferfuse.errors import DeviceUnavailableError
 from deferfuse.xla import chips, targets, worker
-from deferfuse.xla.compiler import Module, Options
+from deferfuse.xla.base import Options
+from deferfuse.xla.compiler import Module
 
 _NEEDED = re.compile(r"(?:Used |required for [\w ]+ \()([\d.]+[KMGT]?)|Allocation \(size=(\d+)")
 
@@ -39,17 +37,6 @@ class Answer:
     cpu_seconds: float = 0.0
     hlo: str = ""
     executable: bytes = b""
-
-
-def _settings(devices: Sequence[Any], options: Options) -> Any:
-    return compiler.get_compile_options(
-        num_replicas=len(devices),
-        num_partitions=1,
-        device_assignment=np.array([[device] for device in devices]),
-        env_options_overrides=dict(options),  # type: ignore[arg-type]
-        detailed_logging=False,
-        backend=devices[0].client,
-    )
 
 
 class _Worker:
@@ -134,7 +121,8 @@ def compile_apart(
     `wanted` may name the costly fields, "hlo" and "executable".
     """
     shape = targets.slice_for(target, replicas)
-    settings = _settings(targets.devices(target, shape)[:replicas], options).SerializeAsString()
+    devices = targets.devices(target, shape)[:replicas]
+    settings = jax_internals.compile_options(devices, options).SerializeAsString()
     code = io.BytesIO()
     module.operation.write_bytecode(code)
     answer = _ask(limit, targets.topology(target, shape), code.getvalue(), settings, wanted)

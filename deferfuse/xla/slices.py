@@ -184,7 +184,7 @@ def attached_chips() -> tuple[int, str]:
     """The number of this machine's TPU devices, and their generation. It opens none of them."""
     if config.platform() not in (None, "tpu"):
         return 0, ""
-    from jax._src import hardware_utils
+    from deferfuse.compat import jax_internals
 
-    count, generation = hardware_utils.num_available_tpu_chips_and_device_id()
+    count, generation = jax_internals.tpu_chips()
     return count, generation.name if count else ""

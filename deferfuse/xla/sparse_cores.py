@@ -7,8 +7,7 @@ some gathers and scatters. The forms kept here are those that it was seen to tak
 import math
 from typing import Any
 
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import hlo
+from deferfuse.compat.jax_internals import hlo, ir
 
 _ATTRIBUTES, _MARK = "mhlo.frontend_attributes", "_xla_compute_type"
 _ELEMENTS = ("f32", "bf16", "f16", "i32")

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from deferfuse.compat import jax_internals
+
 Dimension = Any  # an int, or an expression in symbols
 
 _EXACT: dict[str, Callable[[Any, Any], Any]] = {
@@ -32,9 +34,8 @@ def _total(dimension: Dimension, of_factor: Callable[[Any], Any], subtracts: boo
     if not is_symbolic(dimension):
         return int(dimension)
     return sum(
-        math.prod(of_factor(factor) for factor, power in term._factors for _ in range(power))
-        * weight
-        for term, weight in dimension._sorted_terms
+        math.prod(map(of_factor, factors)) * weight
+        for weight, factors in jax_internals.terms_of(dimension)
         if subtracts or weight > 0
     )
 
@@ -56,7 +57,7 @@ def padded(dimension: Dimension, bounds: Mapping[str, int]) -> int:
             return bounds[factor.var]
         left, right = (padded(each, bounds) for each in factor.operands)
         if factor.operation == "floordiv":
-            return left // right if factor.operands[1]._is_constant else left
+            return left // right if jax_internals.is_constant(factor.operands[1]) else left
         return {"mod": right, "max": max(left, right), "min": min(left, right)}[factor.operation]
 
     return int(_total(dimension, of_factor, subtracts=False))

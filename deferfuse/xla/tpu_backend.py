@@ -1,14 +1,20 @@
-"""What JAX's lowering rules need in order to suit a TPU."""
+"""Google's TPUs, through libtpu."""
 
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import importlib.metadata
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jax import lax
-from jax._src import core
-from jax._src.interpreters import mlir
 
-OPTIONS: dict[str, bool | int | str] = {
+from deferfuse import config
+from deferfuse.compat.jax_internals import core, tpu_rule_of
+from deferfuse.xla import chips, slices, sparse_cores
+from deferfuse.xla.base import Backend, Options
+
+_OPTIONS: Options = {
     # It follows every path through the generator's rounds when random numbers feed a loop, as in
     # `multinomial`, and never ends.
     "xla_disable_hlo_passes": "while-loop-fusible-sinking",
@@ -40,14 +46,43 @@ def _narrow_rule(primitive: Any) -> Any:
     """JAX's own rule, with 64 bits switched off unless the call itself has them."""
 
     def rule(context: Any, *arguments: Any, **parameters: Any) -> Any:
-        entry = mlir._platform_specific_lowerings["tpu"].get(primitive)
-        entry = entry or mlir._lowerings[primitive]
         types = (*context.avals_in, *context.avals_out, *_types_in(parameters))
         with jax.enable_x64(any(map(_is_wide, types))):
-            return entry.rule(context, *arguments, **parameters)
+            return tpu_rule_of(primitive)(context, *arguments, **parameters)
 
     return rule
 
 
-_RULES: Any = tuple((primitive, _narrow_rule(primitive)) for primitive in _COUNTING)
-LOWERING_PARAMETERS = mlir.LoweringParameters(override_lowering_rules=_RULES)
+class TpuBackend(Backend):
+    name = "tpu"
+    cure = "Check that no other process holds the chip, and that JAX_PLATFORMS includes tpu."
+    options = _OPTIONS
+    lowering_rules = tuple((primitive, _narrow_rule(primitive)) for primitive in _COUNTING)
+    # Some ops abort the compiler, and it refuses any result whose layout it would change.
+    refused_dtypes = (np.dtype(np.complex128),)
+    default_precision = "default"
+    own_options = ("xla_tpu_", "xla_sc_", "xla_jf_", "xla_msa_", "xla_mosaic_", "megascale_")
+    emulates_int64 = True
+    has_mosaic = True
+    cores: ClassVar[Mapping[str, str]] = {"dense": "device", "sparse": "tpu_sparsecore"}
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        with (
+            config.overriding(slices.libtpu_variables()),
+            chips.loading_libtpu(chips.variables_for_one_chip()),
+        ):
+            yield
+
+    def why_unavailable(self) -> str:
+        return chips.describe_holders() + self.cure
+
+    def identity(self) -> tuple[Any, ...]:
+        versions = [each.version for each in importlib.metadata.distributions(name="libtpu")]
+        return versions[:1], chips.with_jax_flag(config.xla_flags()).split()
+
+    def finish(self, module: Any) -> None:
+        sparse_cores.unmark_refused(module)
+
+    def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
+        return own  # libtpu has joined the slice already, by its own variables

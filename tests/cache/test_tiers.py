@@ -1,5 +1,6 @@
 import errno
 import os
+import platform
 import signal
 import threading
 import warnings
@@ -78,8 +79,8 @@ def test_the_key_holds_the_chip_the_features_and_the_versions(monkeypatch):
         (torch, "__version__", "2.0"),
         (building.ops, "source_version", lambda: 1),
     ]
-    if client.platform() == "cpu":
-        changes.append((client, "_cpu_features", lambda: ["fewer"]))
+    if client.backend().name == "cpu":
+        changes.append((platform, "machine", lambda: "another"))
     for change in changes:
         monkeypatch.setattr(*change)
         keys.add(options_key())

@@ -40,7 +40,7 @@ def libtpu(machine, monkeypatch, tmp_path):
     """Opens the faked device, and returns the environment that libtpu would have seen."""
     monkeypatch.setattr(chips, "PROCESSES", tmp_path)
     monkeypatch.setattr(targets, "has_libtpu", lambda: True)
-    monkeypatch.setattr(client.xla_bridge, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(client.jax_internals, "has_started", lambda: False)
     monkeypatch.setattr(client.jax, "local_devices", lambda backend: [dict(os.environ)])
     return lambda: client._discover()[1]
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from deferfuse import config
-from deferfuse.ops import registry, tpu_limits
+from deferfuse.ops import limits, registry
 from deferfuse.record.survey import planning_for_a_tpu
-from deferfuse.xla import targets
+from deferfuse.xla import client, targets
 from tests.lowerings import cases, sweep
 from tests.lowerings.extras import EXTRAS
 
@@ -76,8 +76,9 @@ def main():
     print("\n| dtype | lowerings | cases | problems |\n|---|---|---|---|", *rows, sep="\n")
     if options.entries == ["*"] and options.dtypes == DTYPES:
         lowerings = registry.LOWERINGS.values()
-        limited = [each for each in lowerings if isinstance(each.accepts, tpu_limits.TpuLimit)]
-        declined = {each.name for each in limited if each.accepts.refuses([torch.float32])}
+        declined = {
+            each.name for each in lowerings if limits.declines(client.TPU, each, [torch.float32])
+        }
         # Collectives need a slice, and tests/distributed compiles them for one.
         names = {each.name for each in lowerings if ".collectives." not in each.name} - declined
         missed = sorted(names - {form[0] for form in covered})

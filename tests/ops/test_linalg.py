@@ -90,7 +90,7 @@ def test_bad_values_raise_when_the_result_is_read(call, bad, error):
     if call in (linalg.svdvals, linalg.eigvals):
         with planning_for_a_tpu(), pytest.raises(error):
             call(matrix)  # it falls back, and so raises at the call
-        if client.planning_platform() == "tpu":
+        if client.planning_backend().name == "tpu":
             return
     result = call(matrix)
     with pytest.raises(error):

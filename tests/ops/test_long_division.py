@@ -5,14 +5,14 @@ import itertools
 import pytest
 import torch
 
-from deferfuse.ops import long_division
+from deferfuse.xla.base import Backend
 from tests.support import assert_matches_cpu
 
 
 @pytest.mark.usefixtures("fused")
 def test_division_by_estimates_is_exact(monkeypatch):
     calls = []
-    monkeypatch.setattr(long_division, "platform", lambda: calls.append(1) or "tpu")
+    monkeypatch.setattr(Backend, "emulates_int64", property(lambda _: calls.append(1) or True))
     edges = [2**bits + step for bits in range(64) for step in (-1, 0, 1)]
     edges = [each for each in {*edges, *(-each for each in edges)} if -(2**63) < each < 2**63]
     pairs = torch.tensor([*itertools.product([*edges, -(2**63)], filter(None, edges))])

@@ -41,11 +41,11 @@ def test_each_distinct_graph_is_listed_with_the_targets_fallbacks(script, capfd)
     assert all(each["flops"] and each["peak_hbm_bytes"] for each in found["graphs"])
     (fallback,) = found["fallbacks"]
     assert (fallback["op"], fallback["line"]) == ("aten::_linalg_svd", "train.py:4")
-    assert client.planning_platform() == client.platform()
+    assert client.planning_backend().name == client.backend().name
 
 
 def test_the_table_and_the_status_when_a_graph_is_too_large_or_aborts(script, capfd, erfc_aborts):
-    if client.platform() == "tpu":
+    if client.backend().name == "tpu":
         pytest.skip("the script itself would abort")
     path = script(
         "torch.ones(4).to('tpu').erfc().cpu()",

@@ -27,7 +27,7 @@ def host(monkeypatch, tmp_path):
     monkeypatch.setattr(chips, "count", lambda: 4)
     monkeypatch.setattr(chips, "PROCESSES", tmp_path)
     monkeypatch.setattr(targets, "has_libtpu", lambda: True)
-    monkeypatch.setattr(client.xla_bridge, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(client.jax_internals, "has_started", lambda: False)
     monkeypatch.setattr(client.jax, "local_devices", local_devices)
     monkeypatch.setattr(client.jax.config, "update", settings.__setitem__)
     return SimpleNamespace(hold=hold, settings=settings)
@@ -50,7 +50,7 @@ def test_a_process_takes_one_chip_and_its_children_may_take_others(host, variabl
     host.hold(41, "/dev/vfio/0")
     host.hold(42, "/dev/vfio/vfio")
     os.environ.update(variables)
-    assert client._discover() == ("tpu", expected)
+    assert client._discover() == (client.TPU, expected)
     assert {name for name in os.environ if "TPU" in name} <= variables.keys()
 
 
@@ -80,5 +80,5 @@ def test_libtpus_own_refusal_is_passed_on_and_the_cpu_is_never_used_instead(host
 
 def test_choosing_the_cpu_leaves_the_chips_alone(host):
     os.environ["DEFERFUSE_PLATFORM"] = "cpu"
-    assert client._discover() == ("cpu", {})
+    assert client._discover() == (client.CPU, {})
     assert host.settings == {"jax_platforms": "cpu"}

@@ -37,7 +37,7 @@ def test_a_graph_that_fits_one_chip_and_not_another():
 
 
 def test_cpu_tensors_in_a_block_and_ops_that_the_target_would_decline():
-    if client.platform() == "tpu":
+    if client.backend().name == "tpu":
         pytest.skip("on a TPU the op falls back when it is called")
     matrix = torch.randn(4, 4)
     with deferfuse.defer_and_fuse():

@@ -11,9 +11,8 @@ from torch.nn import functional
 import deferfuse
 from deferfuse.record import context
 from deferfuse.record.planning import steps
-from deferfuse.runtime import building
 from deferfuse.runtime.journal import journal
-from deferfuse.xla import client
+from deferfuse.xla import client, compiler
 from deferfuse.xla.compiler import Executable
 from tests.support import assert_matches_cpu, on_device
 
@@ -108,7 +107,7 @@ def test_only_a_tpu_defaults_to_medium():
     pytest.importorskip("libtpu")
     x = on_device(4, 4)
     unset = x @ x
-    assert pending(unset) == ["DEFAULT" if client.platform() == "tpu" else "HIGHEST"]
+    assert pending(unset) == ["DEFAULT" if client.backend().name == "tpu" else "HIGHEST"]
     torch.set_float32_matmul_precision("highest")
     chosen = x @ x
     with client.aiming_at("v6e"):
@@ -126,7 +125,7 @@ def test_reporting_medium_changes_neither_the_cpu_nor_a_choice():
 
 @pytest.mark.parametrize(("platform", "count"), [("tpu", 1), ("cpu", 0)])
 def test_a_tpu_warns_once_of_the_cost(platform, count, monkeypatch):
-    monkeypatch.setattr(client, "planning_platform", lambda: platform)
+    monkeypatch.setattr(client, "planning_backend", lambda: client.BACKENDS[platform])
     steps._warn_of_cost.cache_clear()
     x = on_device(9 + count, 13)
     with warnings.catch_warnings(record=True) as caught:
@@ -184,8 +183,8 @@ def test_options_nest_and_apply_where_a_region_is_cut():
     after.cpu()
     assert dict(chosen) == {"optimization_level": 29, "xla_tpu_scoped_vmem_limit_kib": 1024}
     assert journal.builds[-1].program.options == ()
-    for_a_tpu = "xla_tpu_scoped_vmem_limit_kib" in building.compiler_options(chosen)
-    assert for_a_tpu == (client.platform() == "tpu")
+    for_a_tpu = "xla_tpu_scoped_vmem_limit_kib" in compiler.options_with(chosen)
+    assert for_a_tpu == (client.backend().name == "tpu")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.ops.dtypes import INT32, INT64
-from deferfuse.xla import symbols
-from deferfuse.xla.client import platform
+from deferfuse.xla import client, symbols
 from deferfuse.xla.symbols import Dimension, is_symbolic, quotient
 
 # An axis is a row-major grid of factors, each padded by itself. So joining (batch, length) for a
@@ -246,9 +245,7 @@ class Extents:
         for axis in set(range(len(base.axes))) - set(partial_axes):
             value = self.laid_out(value, axis, base.axes[axis])
         if not varies([value.shape[axis] for axis in partial_axes]) and set(steps) <= {1}:
-            array = self.full(value).array
-            if platform() == "cpu":
-                array = lax.optimization_barrier(array)  # as in views._write_window
+            array = client.backend().computed_once(self.full(value).array)  # as in ops/views.py
             dtype = self.counter(max(base.array.shape, default=0))
             places = [jnp.asarray(self.true(start), dtype) for start in starts]
             return Padded(lax.dynamic_update_slice(base.array, array, places), base.axes)

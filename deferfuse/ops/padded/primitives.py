@@ -19,7 +19,7 @@ from deferfuse.ops.padded.arrays import (
     Padded,
     Unsupported,
 )
-from deferfuse.xla.client import platform
+from deferfuse.xla import client
 from deferfuse.xla.symbols import Dimension, is_symbolic
 
 _ELEMENTWISE = """
@@ -126,7 +126,8 @@ def _for_platform(call: Call, index: Padded, *operands: Padded) -> list[Padded]:
     if platforms is None:
         raise Unsupported("it branches at run time")
     branches = zip(call["branches"], platforms, strict=True)
-    chosen = next(branch for branch, names in branches if names is None or platform() in names)
+    name = client.backend().name
+    chosen = next(branch for branch, names in branches if names is None or name in names)
     return evaluate(call.extents, chosen, operands)
 
 

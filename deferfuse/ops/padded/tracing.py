@@ -18,21 +18,10 @@ from deferfuse.ops import views
 from deferfuse.ops.padded import mixing, moving  # noqa: F401  They add rules.
 from deferfuse.ops.padded.arrays import Extents, Padded, Unsupported, broadcast, transposed, varies
 from deferfuse.ops.padded.primitives import evaluate, plain
-from deferfuse.ops.registry import Lowering
+from deferfuse.ops.registry import OpSpec
 from deferfuse.ops.tracing import PlanRun, ProgramFunction
 from deferfuse.xla import symbols
 
-# `size == 4` is False for a symbol, whatever its value. These families compare sizes only to take
-# a shortcut, so they are right all the same. Elementwise ops of any family never look at a size.
-_FAMILIES = frozenset(
-    f"deferfuse.ops.{name}"
-    for name in """
-    activations advanced_indexing arithmetic attention comparisons convolution copies distances
-    embedding_bags embeddings extrema factories gathers interpolation linalg_products losses matmul
-    normalization optimizers padding pooling random rearrangements recurrence recurrent_cells
-    reductions sampling scans scatters searching softmax sorting vector_norms
-    """.split()  # noqa: SIM905
-)
 _MOST_SCORES = 2**28
 
 
@@ -153,14 +142,14 @@ class _PaddedRun(PlanRun):
             return self.compute(step, index), self.failures
 
         map_parts(step, note)
-        earlier, rule = self.failures, cast(Lowering, step.rule)
+        earlier, rule = self.failures, cast(OpSpec, step.rule)
         if not varies(numbers):
             arrays = [self._extents.full(each).array for each in operands]
             results, failures = jax.tree.map(plain, compute(*arrays))
-        elif rule.fuses or rule.function.__module__ in _FAMILIES:
+        elif rule.fuses or rule.pads:
             types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in sources]
             closed, shapes = jax.make_jaxpr(compute, return_shape=True)(*types)
-            if rule.function.__module__ == "deferfuse.ops.attention":
+            if rule.quadratic:
                 self._check_scores(closed.jaxpr)
             values = evaluate(self._extents, closed, operands)
             results, failures = jax.tree.unflatten(jax.tree.structure(shapes), values)

@@ -10,7 +10,6 @@ import torch
 from deferfuse.graph.arrays import Sizes
 from deferfuse.record.planning.trials import Geometry, Outcome, Trial
 
-NAMES = frozenset({"convolution", "convolution_backward"})
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _PER_AXIS = ("stride", "padding", "dilation", "output_padding")
 

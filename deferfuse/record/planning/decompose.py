@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant
-from deferfuse.ops import registry, schemas, tpu_limits
+from deferfuse.ops import limits, registry, schemas
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.schemas import Op
 from deferfuse.record import host_memory
@@ -22,15 +22,12 @@ from deferfuse.record.planning.inference import infer
 from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
 from deferfuse.record.planning.trials import Geometry
 from deferfuse.record.signature import storage_id
+from deferfuse.xla import client
 
 # A longer trace is a Python loop over elements, which compiles slower than the CPU runs it.
 _MOST_STEPS = 4000
 # C++ makes a constant by filling a new tensor through its address. One this small may be such.
 _MOST_CONSTANT_BYTES = 2**16
-# Composite kernels that read a CPU tensor through its address, where no dispatch mode sees it.
-READS_HOST_MEMORY = frozenset(
-    {"_pack_padded_sequence", "_ctc_loss", "_ctc_loss_backward", "_nested_tensor_from_tensor_list"}
-)
 
 
 def _kernel(op: Op, key: str) -> Callable[..., Any]:
@@ -42,8 +39,7 @@ def _own_decomposition(op: Op) -> Callable[..., Any] | None:
         return registry.DECOMPOSITIONS[op]
     if op in decomposition_table:
         return decomposition_table[op]
-    name = op.overloadpacket.__name__
-    if op.namespace != "aten" or name in READS_HOST_MEMORY or schemas.has_kernel(op, "CPU"):
+    if op.namespace != "aten" or operator_of(op).is_addressing or schemas.has_kernel(op, "CPU"):
         return None
     keys = [key for key in schemas.EXPLICIT_KEYS if schemas.has_kernel(op, key)]
     return _kernel(op, keys[0]) if keys else None
@@ -62,7 +58,8 @@ def source_of(op: Op) -> tuple[Operator, Callable[..., Any]] | None:
 
 def is_lowered(operator: Operator, values: Values) -> bool:
     lowering = operator.lowering
-    if lowering is not None and tpu_limits.declines(lowering, tensors_in(values)):
+    dtypes = (each.dtype for each in tensors_in(values))
+    if lowering is not None and limits.declines(client.planning_backend(), lowering, dtypes):
         return False
     if lowering is None or lowering.accepts is None:
         return lowering is not None
@@ -219,7 +216,7 @@ class Tracer(TorchDispatchMode):
             raise Unplannable("the decomposition is too long")
         if operator.op.namespace == "prims" and hasattr(operator.op, "impl_aten"):
             return self._run(operator.op.impl_aten, *operator.split(values))
-        if operator.composite and operator.name not in READS_HOST_MEMORY:
+        if operator.composite and not operator.is_addressing:
             kernel = _kernel(operator.op, "CompositeImplicitAutograd")
             return self._run(kernel, *operator.split(values))
         if operator.metadata_only or operator.resizes:

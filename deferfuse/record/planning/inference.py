@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from deferfuse.graph.arrays import dense_order, extent
+from deferfuse.ops.registry import Shapes
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.planning import convolutions
 from deferfuse.record.planning.trials import Geometry, Outcome, Trial, byte_span
@@ -24,34 +25,6 @@ _Result = TypeVar("_Result")
 SMALL = 4096
 # An op that does little for each element counts as small up to this many times as far.
 _CHEAP_FACTOR = 2048
-_CHEAP = (
-    *("pool", "upsample", "_pad", "group_norm", "grid_sampler", "2col", "2im", "unfold"),
-    *("slice_", "select_", "diagonal_"),
-)
-_CHEAP_NAMES = frozenset({"cat", "stack", "repeat", "arange", "linspace", "eye", "glu"})
-# Besides elementwise ops: each size of a result is the size of an argument, or 1.
-_COPY_SIZES = frozenset(
-    """
-    mm bmm addmm baddbmm addbmm mv addmv addr dot vdot
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    clone _to_copy copy lift_fresh_copy fill zero full full_like new_full scalar_tensor
-    zeros ones zeros_like ones_like new_zeros new_ones where masked_fill tril triu flip roll
-    rand randn rand_like randn_like uniform normal bernoulli exponential random multinomial
-    native_dropout native_dropout_backward
-    sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero
-    var std var_mean std_mean norm linalg_vector_norm logsumexp cumsum cumprod sort topk
-    _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-    native_layer_norm native_layer_norm_backward native_batch_norm native_batch_norm_backward
-    _native_batch_norm_legit _native_batch_norm_legit_no_training
-    embedding embedding_dense_backward index index_select gather index_put _index_put_impl
-    select_backward index_add index_copy index_fill
-    scatter scatter_add scatter_reduce masked_scatter
-    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
-    _weight_norm_interface _weight_norm_interface_backward _prelu_kernel_backward
-    cummax cummin isin searchsorted bucketize smooth_l1_loss huber_loss binary_cross_entropy
-    mse_loss mse_loss_backward binary_cross_entropy_with_logits
-    """.split()  # noqa: SIM905
-)
 
 
 def _work(trial: Trial) -> float:
@@ -72,8 +45,7 @@ def _work(trial: Trial) -> float:
 
 
 def _is_small(trial: Trial) -> bool:
-    name = trial.operator.functional_name
-    is_cheap = name in _CHEAP_NAMES or any(word in name for word in _CHEAP)
+    is_cheap = Shapes.CHEAP in trial.operator.spec.shapes
     return _work(trial) <= SMALL * (_CHEAP_FACTOR if is_cheap else 1)
 
 
@@ -90,7 +62,7 @@ def _partly_overlaps(trial: Trial) -> bool:
 def _copies_sizes(operator: Operator) -> bool:
     promotes = operator.lowering is not None and operator.lowering.promotion is not None
     is_elementwise = promotes or torch.Tag.pointwise in operator.op.tags
-    return is_elementwise or operator.maps_over_lists or operator.functional_name in _COPY_SIZES
+    return is_elementwise or operator.maps_over_lists or Shapes.COPIED in operator.spec.shapes
 
 
 def _enlarged(trial: Trial, part: Any, position: int = 0) -> Any:
@@ -127,8 +99,7 @@ def _corrected(full: Any, on_meta: Any, on_cpu: Any) -> Any:
 
 def _from_meta(trial: Trial) -> Outcome | None:
     full = trial.on_meta()
-    # A backward kernel trusts its sizes to fit each other, and a miniature's may not.
-    is_checked = "backward" not in trial.operator.name
+    is_checked = Shapes.UNCHECKED not in trial.operator.spec.shapes
     on_meta = _attempt(trial.on_meta, True) if is_checked else None
     if on_meta is None:
         return full if _is_ordinary(trial) else None
@@ -151,7 +122,7 @@ def _infer_large(trial: Trial) -> Outcome | None:
     operator = trial.operator
     if _partly_overlaps(trial):
         return None
-    if operator.name in convolutions.NAMES:
+    if Shapes.CONVOLUTION in operator.spec.shapes:
         return _attempt(convolutions.infer, trial)
     outcome = _attempt(_from_miniature, trial) if _copies_sizes(operator) else None
     return outcome or _attempt(_from_meta, trial)
@@ -160,6 +131,6 @@ def _infer_large(trial: Trial) -> Outcome | None:
 def infer(operator: Operator, values: Values, numbers: list[torch.Tensor]) -> Outcome:
     """Raises what the CPU would. Of tensors other than `numbers`, only the metadata is used."""
     trial = Trial(operator, values, numbers)
-    if operator.lowering is not None and operator.lowering.infer_on_meta:
+    if Shapes.META in operator.spec.shapes:
         return trial.on_meta()
     return (None if _is_small(trial) else _infer_large(trial)) or trial.on_cpu()

@@ -15,7 +15,7 @@ from deferfuse.graph.plan import Constant, Number, Size, Slot, SlotKind, Step
 from deferfuse.ops import dtypes, registry, schemas
 from deferfuse.ops.cores import pinned
 from deferfuse.ops.dtypes import BOOL, FLOAT32, FLOAT64, FROM_TORCH, INT32, INT64
-from deferfuse.ops.registry import Lowering, aten
+from deferfuse.ops.registry import OpSpec, aten
 from deferfuse.record import context
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.planning.trials import Geometry, Outcome
@@ -125,7 +125,7 @@ def _precision_for(views: Sequence[View]) -> str | None:
     if chosen is None:
         return None
     is_costly = chosen is not context.Precision.DEFAULT and reals == {FLOAT32}
-    if is_costly and client.planning_platform() == "tpu":
+    if is_costly and client.planning_backend().rounds_products:
         _warn_of_cost()
     return chosen.name.lower()
 
@@ -194,7 +194,7 @@ class Builder:
             self._add_step(operator, operator.lowering, element, [destination])
 
     def _add_step(
-        self, operator: Operator, lowering: Lowering, values: Values, destinations: list[Any]
+        self, operator: Operator, lowering: OpSpec, values: Values, destinations: list[Any]
     ) -> None:
         if all(view is None or 0 in view.shape for view in destinations):
             return
@@ -234,7 +234,7 @@ class Builder:
             Step(lowering, tuple(map(finish, positional)), keywords, tuple(destinations), promotion)
         )
 
-    def _classify(self, operator: Operator, lowering: Lowering, parameter: Any, value: Any) -> Any:
+    def _classify(self, operator: Operator, lowering: OpSpec, parameter: Any, value: Any) -> Any:
         """Sort an argument into arrays (a View, Given or Constant), sizes and static values."""
         if isinstance(value, list | tuple):
             return [self._classify(operator, lowering, parameter, item) for item in value]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from deferfuse.graph.arrays import Sizes, dense_strides, extent, memory_order
+from deferfuse.ops.registry import Shapes
 from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
 from deferfuse.record.signature import storage_id
 
@@ -153,11 +154,9 @@ class Trial:
                 tensors = list(tensors_in([each[position : position + 1] for each in lists]))
             shapes = [*(each.shape for each in tensors), *self.size_arguments()]
             self._scales[position] = Scale(size for shape in shapes for size in shape)
-            if "attention" in self.operator.name:
-                # The kernel does not check that the query's heads form whole groups.
+            if Shapes.GROUPED_HEADS in self.operator.spec.shapes:
                 named = self.operator.named(self.values)
-                if "key" in named:
-                    self._scales[0].keep_multiple(named["query"].size(1), named["key"].size(1))
+                self._scales[0].keep_multiple(named["query"].size(1), named["key"].size(1))
         return self._scales[position]
 
     def _replaced(self, stand_in: _StandIn, value: Any, position: int = 0) -> Any:

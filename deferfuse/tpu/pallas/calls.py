@@ -19,7 +19,7 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.ops import own_ops
 from deferfuse.ops.dtypes import FROM_TORCH, TO_TORCH
-from deferfuse.ops.registry import Arguments, lowering
+from deferfuse.ops.registry import Arguments, Shapes, lowering
 from deferfuse.ops.schemas import Op
 from deferfuse.record import device, host_memory
 from deferfuse.record.planning.steps import Unplannable
@@ -89,7 +89,7 @@ class Kernel:
         except Exception as error:
             operands = ", ".join(f"{each.dtype}{list(each.shape)}" for each in self.operands)
             error.add_note(f"This came from tracing {self.name} for ({operands}).")
-            if self.wide and client.platform() == "tpu":
+            if self.wide and client.backend().has_mosaic:
                 error.add_note("Mosaic has no 64-bit types: give a Pallas kernel 32-bit tensors.")
             raise
         return traced
@@ -149,5 +149,5 @@ def _op_named(name: str) -> Op:
 
     op = own_ops.define(f"{name}(Tensor[] tensors, str digest) -> Tensor[]", on_meta)
     _library.impl(name, lambda tensors, digest: _kernels[digest].run_now(tensors), "CPU")
-    lowering(op, infer_on_meta=True, accepts=_accepts)(_lower)
+    lowering(op, shapes=Shapes.META, accepts=_accepts)(_lower)
     return op

@@ -27,7 +27,7 @@ def _updated(options: dict[str, Any]) -> list[int]:
 
 def _whole_blocks(shapes: dict[int, Sizes], options: dict[str, Any]) -> dict[int, Sizes]:
     """Pallas's interpreter cannot copy part of a block, so off a TPU the tensors are padded."""
-    if client.platform() == "tpu":
+    if client.backend().has_mosaic:
         return shapes
     padded = dict(shapes)
     for place, blocks in zip(shapes, options.get("_block_spec_info") or (), strict=False):

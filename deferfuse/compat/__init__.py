@@ -1,0 +1,1 @@
+"""Every private name of PyTorch and JAX that deferfuse uses, and every patch of a library."""

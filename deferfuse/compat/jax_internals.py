@@ -1,0 +1,91 @@
+"""JAX's private names. Launching without JAX's dispatch, and editing StableHLO, need them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compiler, config, core, hardware_utils, mesh, xla_bridge
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax as pjrt
+from jax._src.lib import xla_client
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo
+
+__all__ = ["config", "core", "hlo", "ir", "mesh", "mlir", "pjrt", "xla_client"]
+
+# Before 0.11, jaxlib's check of a result refuses one that `execute_sharded` made.
+_UNCHECKED: dict[str, Any] = {"_skip_checks": True} if jax.__version_info__ < (0, 11) else {}
+
+has_started = xla_bridge.backends_are_initialized
+has_nvidia_gpu = hardware_utils.has_visible_nvidia_gpu
+
+
+def tpu_chips() -> tuple[int, Any]:
+    """Their count and their generation, without opening one."""
+    return hardware_utils.num_available_tpu_chips_and_device_id()
+
+
+@contextlib.contextmanager
+def without_libtpu_unless_asked() -> Iterator[None]:
+    factories = xla_bridge._backend_factories
+    is_asked_for = "tpu" in (jax.config.values["jax_platforms"] or "")
+    hidden = {} if is_asked_for or "tpu" not in factories else {"tpu": factories.pop("tpu")}
+    try:
+        yield
+    finally:
+        factories.update(hidden)
+
+
+def result_handler(abstract: Any, sharding: Any) -> Any:
+    return xla_client.array_result_handler(abstract, sharding, committed=True, **_UNCHECKED)
+
+
+def to_numpy(buffer: Any) -> np.ndarray:
+    """`np.asarray` would keep a host copy alive for as long as the buffer."""
+    return buffer._single_device_array_to_np_array_did_copy()[0]
+
+
+def compile_options(devices: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """For a module that has a replica on each device."""
+    return compiler.get_compile_options(
+        num_replicas=len(devices),
+        num_partitions=1,
+        device_assignment=np.array([[device] for device in devices]),
+        env_options_overrides=dict(options),
+        detailed_logging=False,
+        backend=devices[0].client,
+    )
+
+
+def bind_lapack() -> None:
+    """JAX does this when it lowers a call to LAPACK, and a stored executable is not lowered."""
+    from jaxlib.cpu import _lapack
+
+    _lapack.initialize()
+
+
+def lower_with(traced: Any, rules: Any) -> Any:
+    """Lower with these rules in place of JAX's own, which stay as they are for everyone else."""
+    parameters = mlir.LoweringParameters(override_lowering_rules=rules) if rules else None
+    return traced.lower(_private_parameters=parameters)
+
+
+def tpu_rule_of(primitive: Any) -> Any:
+    entry = mlir._platform_specific_lowerings["tpu"].get(primitive) or mlir._lowerings[primitive]
+    return entry.rule
+
+
+def calls_python(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["host_callbacks"])
+
+
+def terms_of(dimension: Any) -> Iterator[tuple[int, list[Any]]]:
+    """A symbolic size as a sum: each term's weight, and its factors, repeated by their powers."""
+    for term, weight in dimension._sorted_terms:
+        yield weight, [factor for factor, power in term._factors for _ in range(power)]
+
+
+def is_constant(dimension: Any) -> bool:
+    return bool(dimension._is_constant)

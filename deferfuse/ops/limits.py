@@ -1,0 +1,30 @@
+"""Declines the calls that a platform's compiler refuses, aborts on or crawls through."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+
+from deferfuse.graph.plan import Plan
+from deferfuse.ops.dtypes import FROM_TORCH, TO_TORCH
+from deferfuse.ops.registry import OpSpec
+from deferfuse.xla.base import Backend
+
+DOUBLES = (torch.float64, torch.complex128)
+EVERY_DTYPE = tuple(FROM_TORCH)
+
+
+def declines(backend: Backend, spec: OpSpec, dtypes: Iterable[torch.dtype]) -> bool:
+    kinds = set(dtypes)
+    # A fallback needs plain copies, to write into a view.
+    is_plain_copy = spec.only_copies and len(kinds) == 1
+    everywhere = () if is_plain_copy else [TO_TORCH[each] for each in backend.refused_dtypes]
+    return not kinds.isdisjoint([*everywhere, *spec.limits.get(backend.name, ())])
+
+
+def falls_back_on(backend: Backend, plan: Plan) -> bool:
+    """Whether `backend` would have declined a plan that was made for another."""
+    return any(
+        declines(backend, cast(OpSpec, step.rule), (TO_TORCH[v.dtype] for v in step.sources()))
+        for step in plan.steps
+    )

@@ -1,0 +1,39 @@
+"""What is known of the ops that PyTorch decomposes, or that compute nothing."""
+
+from deferfuse.ops.registry import Memory, Shapes, aten, describe
+
+describe(
+    *(aten.empty, aten.empty_strided, aten.empty_like, aten.empty_permuted, aten.new_empty),
+    *(aten.new_empty_strided, aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes),
+    *(aten.is_same_size, aten.is_set_to, aten.is_pinned, aten._has_same_storage_numel),
+    aten._fused_sdp_choice,
+    memory=Memory.UNTOUCHED,
+)
+describe(aten.set_, aten.resize_, aten.resize_as_, aten._resize_output_, memory=Memory.REPLACED)
+describe(
+    *(aten._pack_padded_sequence, aten._ctc_loss, aten._ctc_loss_backward),
+    aten._nested_tensor_from_tensor_list,
+    memory=Memory.ADDRESSED,
+)
+describe(
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
+    *(aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal),
+    *(aten.addmm, aten.baddbmm, aten.binary_cross_entropy_with_logits),
+    shapes=Shapes.COPIED,
+)
+describe(
+    *(aten.diagonal_copy, aten.select_copy, aten.slice_copy, aten.unfold_copy),
+    *(aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter),
+    shapes=Shapes.CHEAP,
+)
+describe(aten.diagonal_backward, aten.slice_backward, shapes=Shapes.CHEAP | Shapes.UNCHECKED)
+describe(
+    *(aten._fused_rms_norm_backward, aten.rrelu_with_noise_backward),
+    aten.soft_margin_loss_backward,
+    shapes=Shapes.UNCHECKED,
+)
+describe(
+    *(aten._fused_adam, aten._fused_adamw, aten._fused_adagrad, aten._fused_sgd),
+    aten._amp_foreach_non_finite_check_and_unscale,
+    shapes=Shapes.PER_ITEM,
+)

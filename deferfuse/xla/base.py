@@ -1,0 +1,74 @@
+"""All that the rest of the code may ask of a platform. Nothing else compares platforms' names."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from deferfuse import config
+from deferfuse.compat import jax_internals
+
+Options = Mapping[str, bool | int | str]
+
+
+class Backend:
+    """The defaults are those of an accelerator with nothing unusual about it."""
+
+    name: ClassVar[str]  # as JAX and DEFERFUSE_PLATFORM have it
+    cure: ClassVar[str]  # what to try when it does not start
+    options: ClassVar[Options] = {}
+    # Replace JAX's rules for these primitives, in deferfuse's own programs only.
+    lowering_rules: ClassVar[tuple[tuple[Any, Any], ...]] = ()
+    # An op on one of these falls back, whatever its lowering.
+    refused_dtypes: ClassVar[tuple[np.dtype, ...]] = ()
+    # Of float32 products, unless the user has chosen one.
+    default_precision: ClassVar[str] = "highest"
+    # Options with these prefixes are known to its compiler alone.
+    own_options: ClassVar[tuple[str, ...]] = ()
+    # Its buffers are ordinary memory, which the host can lend and take over without a copy.
+    is_host: ClassVar[bool] = False
+    emulates_int64: ClassVar[bool] = False
+    sorts_slowly: ClassVar[bool] = False
+    # Whether it compiles Pallas kernels. Elsewhere they are interpreted.
+    has_mosaic: ClassVar[bool] = False
+    # JAX's name for the cores that a pinned stream's ops are kept on.
+    cores: ClassVar[Mapping[str, str]] = {}
+
+    @property
+    def rounds_products(self) -> bool:
+        """Whether float32 products lose bits unless the user asks, and pays, for more."""
+        return self.default_precision != "highest"
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """JAX starts all its backends at once, and would load libtpu wherever it is installed."""
+        if jax_internals.tpu_chips()[0] and not config.is_set("JAX_PLATFORMS"):
+            # Beside a chip JAX insists on it, and would take it or fail for want of it.
+            jax.config.update("jax_platforms", ",".join(dict.fromkeys([self.name, "cpu"])))
+        with jax_internals.without_libtpu_unless_asked():
+            yield
+
+    def why_unavailable(self) -> str:
+        return self.cure
+
+    def identity(self) -> tuple[Any, ...]:
+        """What decides, beside the chip's kind, whether an executable may be loaded here."""
+        return (config.xla_flags().split(),)
+
+    def finish(self, module: Any) -> None:
+        """Edit a module that has just been lowered."""
+
+    def options_for(self, module: Any) -> Options:
+        """What to add to `options`. It follows from the program, and so from the key."""
+        return {}
+
+    def computed_once(self, array: Array) -> Array:
+        """`array`, kept out of its readers' kernels where fusing would repeat or reorder it."""
+        return array
+
+    def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
+        """The device `own`, on a client that also knows the other processes' devices."""
+        raise NotImplementedError
