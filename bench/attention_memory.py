@@ -19,7 +19,9 @@ SHAPE = (1, 16, 4096, 128)  # batch, heads, length, features
 
 WAYS = {
     "Pallas kernel": contextlib.nullcontext,
-    "Plain lowering": lambda: mock.patch("deferfuse.ops.attention._suits_kernel", lambda *_: False),
+    "Plain lowering": lambda: mock.patch(
+        "deferfuse.ops.nn.attention._suits_kernel", lambda *_: False
+    ),
     "PyTorch's `SDPBackend.MATH`": lambda: sdpa_kernel(SDPBackend.MATH),
 }
 

@@ -7,9 +7,9 @@ import torch
 
 from bench.report import heading, row
 from bench.workloads import WORKLOADS, Setting
+from deferfuse.backends.tpu.targets import TARGETS
 from deferfuse.cli.check import findings
-from deferfuse.record.survey import surveying
-from deferfuse.xla.targets import TARGETS
+from deferfuse.diagnostics.survey import surveying
 
 QUICK = ("chain", "norm", "adamw", "mlp")
 _MODES = (torch.tpu.EagerMode.DEFER_NEVER, torch.tpu.EagerMode.DEFER_AND_FUSE)

@@ -2,6 +2,14 @@
 
 from deferfuse import integrations as _integrations
 from deferfuse import tpu as _tpu
+from deferfuse.diagnostics.inspection import (
+    compile_for,
+    explain,
+    no_recompile,
+    reset_stats,
+    stablehlo,
+    stats,
+)
 from deferfuse.errors import (
     CacheWarning,
     CompileError,
@@ -11,7 +19,6 @@ from deferfuse.errors import (
     RecompileError,
     RecompileWarning,
 )
-from deferfuse.inspection import compile_for, explain, no_recompile, reset_stats, stablehlo, stats
 from deferfuse.record.block import defer_and_fuse
 from deferfuse.record.exact_shapes import exact_shapes
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.dynamism import dynamism
+from deferfuse.shapes.policy import dynamism
 
 pytest_plugins = ["tests.on_tpu"]
 

@@ -6,9 +6,10 @@ import os
 import pytest
 import torch
 
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import chips
 from deferfuse.config import keep_libtpu_offline
-from deferfuse.record.survey import planning_for_a_tpu
-from deferfuse.xla import chips, client
+from deferfuse.diagnostics.survey import planning_for_a_tpu
 
 
 def pytest_addoption(parser):

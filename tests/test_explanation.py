@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse import explanation
+from deferfuse.diagnostics import explanation
 from deferfuse.runtime.journal import journal
 from tests.support import ROOT, on_device, this_line
 

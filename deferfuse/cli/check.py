@@ -14,13 +14,13 @@ from deferfuse.cli import scripts
 from deferfuse.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from deferfuse.record.survey import Sighting, Survey
+    from deferfuse.diagnostics.survey import Sighting, Survey
 
 DEFAULT_TIMEOUT = 1800.0
 
 
 def target(text: str) -> str:
-    from deferfuse.xla import targets
+    from deferfuse.backends.tpu import targets
 
     try:
         return targets.check_name(text)
@@ -52,19 +52,20 @@ class Row:
 
 
 def _row(target: str, sighting: "Sighting", limit: float, tier: Tier | None) -> Row:
-    from deferfuse.runtime import building, verdicts
+    from deferfuse.diagnostics import target_reports
+    from deferfuse.runtime import building
 
     program, wanted = sighting.program, ("executable",) if tier else ()
-    verdict = verdicts.judge(target, program, wanted, limit)
+    verdict = target_reports.judge(target, program, wanted, limit)
     if verdict.answer.error is not None and sighting.exact is not None:
         program = sighting.exact
-        verdict = verdicts.judge(target, program, wanted, limit)
-    answer, key = verdict.answer, verdicts.key_on(target, program, sighting.key)
+        verdict = target_reports.judge(target, program, wanted, limit)
+    answer, key = verdict.answer, target_reports.key_on(target, program, sighting.key)
     peak, problem = answer.hbm_bytes + sighting.other_bytes, None
     if verdict.is_refused:
-        problem = verdicts.refusal(target, program, verdict, limit)
-    elif answer.out_of_hbm or peak > verdicts.capacity(target):
-        problem = verdicts.shortage(target, program, answer.hbm_bytes, sighting.other_bytes)
+        problem = target_reports.refusal(target, program, verdict, limit)
+    elif answer.out_of_hbm or peak > target_reports.capacity(target):
+        problem = target_reports.shortage(target, program, answer.hbm_bytes, sighting.other_bytes)
     if tier and answer.executable:
         tier.put(key, building.pack(list(verdict.checks), answer.executable))
     last = program.nodes[-1].plan
@@ -89,7 +90,7 @@ def findings(
     target: str, survey: "Survey", limit: float = DEFAULT_TIMEOUT, tier: Tier | None = None
 ) -> dict[str, Any]:
     """Compile each graph of the survey. The result is what `--json` prints."""
-    from deferfuse.runtime import verdicts
+    from deferfuse.diagnostics import target_reports
 
     rows: list[Row] = []
     for sighting in survey.graphs.values():
@@ -102,7 +103,7 @@ def findings(
     return {
         "target": target,
         "ok": all(row.problem is None for row in rows),
-        "capacity_bytes": verdicts.capacity(target),
+        "capacity_bytes": target_reports.capacity(target),
         "peak_hbm_bytes": max((row.peak_hbm_bytes for row in rows), default=0),
         "graphs": [asdict(row) for row in rows],
         "fallbacks": [
@@ -113,7 +114,7 @@ def findings(
 
 
 def _table(found: dict[str, Any]) -> Iterator[str]:
-    from deferfuse.runtime.verdicts import in_units
+    from deferfuse.diagnostics.target_reports import in_units
 
     capacity = found["capacity_bytes"]
     lines = [["last op", "ops", "launches", "peak HBM", f"of {in_units(capacity)}"]]
@@ -175,12 +176,12 @@ def _tier3() -> Tier:
 
 
 def run(options: argparse.Namespace) -> int:
-    from deferfuse.xla import targets
+    from deferfuse.backends.tpu import targets
 
     script = scripts.find(options.script)
     targets.require_libtpu()
     tier = _tier3() if options.write_cache else None
-    from deferfuse.record.survey import surveying
+    from deferfuse.diagnostics.survey import surveying
 
     quiet = _output_to_stderr() if options.json else contextlib.nullcontext()
     # While the script's variables live, so do the ops that they are waiting for.

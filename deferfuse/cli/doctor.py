@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-from deferfuse import config, inspection, tpu
+from deferfuse import config, tpu
 from deferfuse.cache.tiers import ANSWER_SECONDS, configured_tiers, in_background
+from deferfuse.diagnostics import inspection
 from deferfuse.record import device, shim
 
 

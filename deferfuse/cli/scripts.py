@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from deferfuse import inspection
+from deferfuse.diagnostics import inspection
 
 
 def find(name: str) -> Path:

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError, ReduceOp, Work
 
-from deferfuse.distributed import scopes
 from deferfuse.distributed.link import Ranks
 from deferfuse.distributed.messages import Message
 from deferfuse.distributed.session import Session
 from deferfuse.distributed.work import CollectiveWork, FinishedWork, MessageWork
-from deferfuse.ops import collectives as ops
+from deferfuse.frontends.device import scopes
+from deferfuse.frontends.device.transfers import DEVICE, shim
 from deferfuse.ops.dtypes import FROM_TORCH
 from deferfuse.ops.schemas import Op
+from deferfuse.ops.training import collectives as ops
 from deferfuse.record.recorder import unobserved
 from deferfuse.record.signature import storage_id
-from deferfuse.record.transfers import DEVICE, shim
 from deferfuse.runtime.launcher import launcher
 
 

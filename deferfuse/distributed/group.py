@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.distributed import DistBackendError, ProcessGroup, ReduceOp, Work
 
 from deferfuse import config
+from deferfuse.backends.tpu import slices
+from deferfuse.compat.untraced import untrace_members, untraced
 from deferfuse.distributed import BACKEND, addresses, functional
 from deferfuse.distributed.link import FAILED, LEFT
 from deferfuse.distributed.work import CombinedWork
 from deferfuse.distributed.world import World
 from deferfuse.record import device
-from deferfuse.record.untraced import untrace_members, untraced
-from deferfuse.xla import slices
 
 if TYPE_CHECKING:
     from deferfuse.distributed.calls import Calls

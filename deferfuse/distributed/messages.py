@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed import DistBackendError
 
-from deferfuse.distributed.gate import Policy
+from deferfuse.distributed.agreement import Policy
 from deferfuse.distributed.link import Ranks
-from deferfuse.ops.collectives import TRANSFER
+from deferfuse.ops.training.collectives import TRANSFER
 from deferfuse.record.recorder import unobserved
 from deferfuse.runtime.launcher import launcher
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch.distributed import DistBackendError
 
-from deferfuse.distributed import scopes
-from deferfuse.distributed.flights import Flights
-from deferfuse.distributed.gate import Gate, Policy
+from deferfuse.backends.pjrt import client, cluster
+from deferfuse.distributed.agreement import Gate, Policy
 from deferfuse.distributed.link import Link, Ranks
 from deferfuse.distributed.messages import Mail
+from deferfuse.distributed.watchdog import Flights
+from deferfuse.frontends.device import scopes
+from deferfuse.frontends.device.transfers import shim
 from deferfuse.ops.schemas import Op
 from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
 from deferfuse.record.recorder import unobserved
-from deferfuse.record.transfers import shim
-from deferfuse.runtime import faults
+from deferfuse.runtime import pending_errors
 from deferfuse.runtime.launcher import launcher
-from deferfuse.xla import client, cluster
 
 _DEBUG = EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
 # A rank that records nothing for this long may be waiting for a peer that waits for it.
@@ -40,11 +40,11 @@ class Session:
         self._closed = threading.Event()
         self._helper = threading.Thread(target=self._help, name="deferfuse-idle", daemon=True)
         self._helper.start()
-        faults.diagnoses.append(self._diagnose)
+        pending_errors.diagnoses.append(self._diagnose)
 
-    def _diagnose(self) -> faults.Fault | None:
+    def _diagnose(self) -> pending_errors.Fault | None:
         message = self.flights.failure()
-        return None if message is None else faults.Fault(DistBackendError, message)
+        return None if message is None else pending_errors.Fault(DistBackendError, message)
 
     def policy(self, ranks: Ranks, seconds: float) -> tuple[Policy, bool]:
         """For a collective that this thread calls now: its policy, and whether it may fuse."""
@@ -152,4 +152,4 @@ class Session:
         self._closed.set()
         self._helper.join(4 * _IDLE_SECONDS)
         self.flights.close()
-        faults.diagnoses.remove(self._diagnose)
+        pending_errors.diagnoses.remove(self._diagnose)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed import DistBackendError, Work
 
+from deferfuse.compat.untraced import untrace_members
 from deferfuse.distributed.link import Ranks
-from deferfuse.record.untraced import untrace_members
 
 if TYPE_CHECKING:
     from deferfuse.distributed.messages import Message

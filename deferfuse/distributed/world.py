@@ -62,7 +62,7 @@ class World:
     def _connect(self, address: str) -> None:
         try:
             device.start_runtime()
-            from deferfuse.xla import cluster
+            from deferfuse.backends.pjrt import cluster
 
             # PjRt's own waits are short, and deaf to a death.
             stages = self.link.meet(self.everyone, self.stage, self.seconds, _CONNECTING, "start")

@@ -12,7 +12,7 @@ from deferfuse.graph.plan import SEED_WORDS, SlotKind
 from deferfuse.graph.region import Node
 
 if TYPE_CHECKING:
-    from deferfuse.bounds.padding import Bounds
+    from deferfuse.shapes.bounds import Bounds
 
 # An offset that is an input: SLIDING while its view stays a box in the base, else ROAMING.
 SLIDING, ROAMING = -1, -2

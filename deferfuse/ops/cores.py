@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.experimental.compute_on import compute_on
 
+from deferfuse.backends.pjrt import client
 from deferfuse.ops.registry import OpSpec
-from deferfuse.xla import client
 
 
 def pinned(lowering: OpSpec, pin: str) -> OpSpec:

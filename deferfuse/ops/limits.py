@@ -5,10 +5,10 @@ from typing import cast
 
 import torch
 
+from deferfuse.backends.base import Backend
 from deferfuse.graph.plan import Plan
 from deferfuse.ops.dtypes import FROM_TORCH, TO_TORCH
 from deferfuse.ops.registry import OpSpec
-from deferfuse.xla.base import Backend
 
 DOUBLES = (torch.float64, torch.complex128)
 EVERY_DTYPE = tuple(FROM_TORCH)

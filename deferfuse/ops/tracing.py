@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from deferfuse.backends.pjrt import client
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType, View
 from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
@@ -18,7 +19,6 @@ from deferfuse.graph.region import UNINITIALIZED, Node
 from deferfuse.ops import dtypes, views
 from deferfuse.ops.effects import Chain
 from deferfuse.ops.registry import OpSpec
-from deferfuse.xla import client
 
 # Sets the draws of one plan's steps apart.
 _STEP_SPACING = 0x9E3779B9

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from deferfuse.backends.pjrt import client
 from deferfuse.graph.arrays import ArrayType, View, dense_order
 from deferfuse.graph.windows import (
     Axes,
@@ -19,7 +20,6 @@ from deferfuse.graph.windows import (
 )
 from deferfuse.ops.bitcasts import reinterpret, restore
 from deferfuse.ops.dtypes import INT32, INT64
-from deferfuse.xla import client
 
 # An axis whose windows overlap, as `unfold` makes, is read as this many slices at most.
 _MOST_SLICES = 64

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from deferfuse.compat.untraced import untraced
 from deferfuse.counters import counters
 from deferfuse.record import device
 from deferfuse.record.modes import EagerMode, set_eager_mode
-from deferfuse.record.untraced import untraced
 
 
 @contextmanager

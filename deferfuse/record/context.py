@@ -7,8 +7,8 @@ import enum
 
 import torch
 
+from deferfuse.compat.thread_settings import ThreadSetting
 from deferfuse.record import device
-from deferfuse.record.thread_settings import ThreadSetting
 
 # A stream's id holds its pin, as an index of PINS, and its priority. csrc/streams.h mirrors these.
 PINS = (None, "dense", "sparse")
@@ -37,7 +37,7 @@ def chosen_precision() -> Precision | None:
         return Precision(local)
     chosen = _BY_FLAG.get(_flag("mkldnn", "matmul"))
     if chosen is None and _flag("cuda", "matmul") == "tf32":
-        from deferfuse.xla import client
+        from deferfuse.backends.pjrt import client
 
         # `allow_tf32` asks for speed, and a TPU's default has more.
         return None if client.planning_backend().rounds_products else Precision.HIGH

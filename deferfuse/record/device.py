@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from deferfuse import config
+from deferfuse.compat.untraced import untraced
 from deferfuse.errors import DeviceUnavailableError
 from deferfuse.record import shim as builder
-from deferfuse.record.untraced import untraced
 
 NAME = "tpu"
 # Their CPU kernels look only at sizes and strides.
@@ -39,7 +39,9 @@ class _Callbacks:
         function = activate
         if name != "activate":
             door, (module, _, member) = activate(), name.rpartition(".")
-            function = getattr(import_module(f".{module}", __package__) if module else door, member)
+            function = getattr(
+                import_module(f"deferfuse.frontends.device.{module}") if module else door, member
+            )
         setattr(self, name, untraced(function))
         return function
 
@@ -126,8 +128,8 @@ def activate() -> Any:
         start_runtime()
         with _lock:
             if _door is None:
-                from deferfuse.record import device_door
+                from deferfuse.frontends.device import frontend
 
-                device_door.open_door()
-                _door = device_door
+                frontend.open_door()
+                _door = frontend
     return _door

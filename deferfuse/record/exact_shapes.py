@@ -10,8 +10,8 @@ from deferfuse.record import device
 def exact_shapes() -> Iterator[None]:
     """Compile what materializes inside for its exact sizes, unless they have a declared bound."""
     device.start_runtime()
-    from deferfuse.runtime.dynamism import dynamism
     from deferfuse.runtime.launcher import launcher
+    from deferfuse.shapes.policy import dynamism
 
     with launcher.lock:
         dynamism.exact_scopes += 1

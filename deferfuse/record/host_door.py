@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from deferfuse.frontends.device import fallback
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import TO_TORCH, is_inexact
-from deferfuse.record import fallback, host_memory
+from deferfuse.record import host_memory
 from deferfuse.record.host_tape import Cell, HostTape
 from deferfuse.record.operators import Operator, Values, tensors_in
 from deferfuse.record.planning.planner import CallPlan

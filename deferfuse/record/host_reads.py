@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from deferfuse.compat.untraced import untraced
 from deferfuse.record.host_door import HostDoor, is_plain
 from deferfuse.record.operators import tensors_in
-from deferfuse.record.untraced import untraced
 
 # The memory stays reachable from outside PyTorch.
 _EXPOSING = frozenset({"numpy", "__array__", "__dlpack__", "share_memory_"})

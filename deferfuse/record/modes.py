@@ -5,8 +5,8 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from deferfuse import config
+from deferfuse.compat.thread_settings import ThreadSetting
 from deferfuse.record import device
-from deferfuse.record.thread_settings import ThreadSetting
 
 _local = ThreadSetting("deferfuse.mode")
 

@@ -15,18 +15,19 @@ from typing import Any
 from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import profiler
 
+from deferfuse.backends.pjrt import buffers
+from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.errors import user_line
+from deferfuse.frontends.device import fallback
 from deferfuse.graph.region import Region, op_count
-from deferfuse.record import device, fallback, recorder
+from deferfuse.record import device, recorder
 from deferfuse.record.host_door import HostDoor
 from deferfuse.runtime import building
-from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.launcher import Launcher, launcher
 from deferfuse.runtime.pool import Pool
+from deferfuse.runtime.recipe_cache import RecipeBook
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.runtime.tape import Tape
-from deferfuse.xla import buffers
-from deferfuse.xla.compiler import Executable
 
 _SPANS = (
     (recorder, "make_plan", "plan"),

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from deferfuse.compat.untraced import untraced
 from deferfuse.ops.schemas import Op
 from deferfuse.record.operators import Operator, Values, operator_of
 from deferfuse.record.planning.planner import CallPlan, ResizeFirst, make_plan
+from deferfuse.record.planning.stand_ins import twin_of
 from deferfuse.record.planning.steps import Unplannable
-from deferfuse.record.planning.twins import twin_of
 from deferfuse.record.signature import Call, Door
-from deferfuse.record.untraced import untraced
 from deferfuse.runtime.plans import known_plans
 
 # Several times the longest region, so that a plan outlives the ops that use it.

@@ -15,15 +15,16 @@ from torch.optim.optimizer import (
 )
 
 from deferfuse import ops
+from deferfuse.backends.pjrt import client
+from deferfuse.frontends.device import addresses, optimizer_state
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import decode_nodes
 from deferfuse.liveness.analysis import analyze
-from deferfuse.record import addresses, context, modes, optimizer_state, profiling
+from deferfuse.record import context, modes, profiling
 from deferfuse.runtime import options
 from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.tape import Tape
-from deferfuse.xla import client
 
 
 class _Tapes(threading.local):

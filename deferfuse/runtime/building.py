@@ -7,18 +7,18 @@ from functools import cache
 import torch
 
 from deferfuse import ops
+from deferfuse.backends.pjrt import client, compiler
+from deferfuse.backends.pjrt.buffers import is_out_of_memory
+from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import BOOL
-from deferfuse.ops.padded.tracing import PaddedFunction
 from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
 from deferfuse.runtime.options import ChosenOptions
-from deferfuse.xla import client, compiler
-from deferfuse.xla.buffers import is_out_of_memory
-from deferfuse.xla.compiler import Executable
+from deferfuse.shapes.padded.tracing import PaddedFunction
 
 
 @dataclass(frozen=True)

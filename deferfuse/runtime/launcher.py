@@ -14,24 +14,24 @@ from typing import Any
 
 import numpy as np
 
+from deferfuse.backends.pjrt import buffers
+from deferfuse.backends.pjrt.buffers import Buffer, DeviceError
 from deferfuse.counters import counters
 from deferfuse.errors import CompileError, RecompileError
 from deferfuse.graph.region import Region
 from deferfuse.runtime import building, options
-from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.building import Compiled
-from deferfuse.runtime.dynamism import dynamism
-from deferfuse.runtime.faults import Fault, Ledger
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.meter import NOTHING, Footprint, Meter
+from deferfuse.runtime.pending_errors import Fault, Ledger
 from deferfuse.runtime.pool import Job, Pool
+from deferfuse.runtime.recipe_cache import RecipeBook
 from deferfuse.runtime.recipes import FLAGS, ID_BLOCK, Recipe
 from deferfuse.runtime.refitting import PaddedValues
 from deferfuse.runtime.salvage import run_op_by_op
-from deferfuse.runtime.size_models import BoundedRecipe
 from deferfuse.runtime.tape import Tape
-from deferfuse.xla import buffers
-from deferfuse.xla.buffers import Buffer, DeviceError
+from deferfuse.shapes.policy import dynamism
+from deferfuse.shapes.size_models import BoundedRecipe
 
 # The host may run this far ahead: of the compiler, and of the device in launches of many ops.
 _MOST_QUEUED = 8

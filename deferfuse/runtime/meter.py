@@ -6,9 +6,9 @@ PjRt keeps no figures for the CPU, and elsewhere its peak cannot be reset.
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from deferfuse.backends.pjrt.buffers import Buffer
+from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.graph.region import Region
-from deferfuse.xla.buffers import Buffer
-from deferfuse.xla.compiler import Executable
 
 
 class Footprint(NamedTuple):

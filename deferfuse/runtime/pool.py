@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from deferfuse import config
+from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.tiers import Tier, configured_tiers
@@ -18,7 +19,6 @@ from deferfuse.runtime import building
 from deferfuse.runtime.building import Compiled
 from deferfuse.runtime.journal import Build, journal
 from deferfuse.runtime.recipes import Recipe
-from deferfuse.xla.buffers import DeviceError
 
 _THREAD_NAME = "deferfuse-compile"
 QUIET_SECONDS = 2.0

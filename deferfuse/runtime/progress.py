@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from deferfuse.backends.pjrt.buffers import Buffer
 from deferfuse.runtime.launcher import MOST_IN_FLIGHT, launcher, wait_for
 from deferfuse.runtime.recipes import ID_BLOCK
 from deferfuse.runtime.tape import Tape
-from deferfuse.xla.buffers import Buffer
 
 
 class Mark(Protocol):

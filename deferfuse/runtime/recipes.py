@@ -4,6 +4,7 @@ from itertools import count
 
 import numpy as np
 
+from deferfuse.backends.pjrt.buffers import Buffer, upload
 from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
@@ -13,7 +14,6 @@ from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.ops.tracing import has_flags
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.meter import NOTHING
-from deferfuse.xla.buffers import Buffer, upload
 
 # Ids of one region: its live values, then results that no storage wants. The last is its flags.
 ID_BLOCK = 2**24

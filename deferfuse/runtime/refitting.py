@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from deferfuse.backends.pjrt import buffers
+from deferfuse.backends.pjrt.buffers import Buffer
 from deferfuse.graph.arrays import Sizes
 from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.runtime.meter import Meter
 from deferfuse.runtime.recipes import Recipe
-from deferfuse.runtime.size_models import BoundedRecipe
-from deferfuse.xla import buffers
-from deferfuse.xla.buffers import Buffer
+from deferfuse.shapes.size_models import BoundedRecipe
 
 
 def _corner(shape: Sizes) -> tuple[slice, ...]:

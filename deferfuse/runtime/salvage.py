@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.errors import CompileError
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, WORD, Node, Region, encode
-from deferfuse.runtime.faults import Fault
+from deferfuse.runtime.pending_errors import Fault
 from deferfuse.runtime.recipes import Recipe
-from deferfuse.xla.buffers import DeviceError
 
 if TYPE_CHECKING:
     from deferfuse.runtime.launcher import Launcher

@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from deferfuse import compile as _compile
 from deferfuse import distributed as _distributed
+from deferfuse.frontends.dynamo import backend as _compile
 from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
 from deferfuse.record.context import Precision

@@ -64,7 +64,7 @@ def synchronize(device: Device = None) -> None:
 def get_device_properties(device: Device = None) -> DeviceProperties:
     check_device(device)
     registration.activate()
-    from deferfuse.xla import client
+    from deferfuse.backends.pjrt import client
 
     return DeviceProperties(
         client.device().device_kind, client.backend().name, client.total_memory()

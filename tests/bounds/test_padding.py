@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.dynamism import declare
 from deferfuse.runtime.launcher import launcher
+from deferfuse.shapes.policy import declare
 from tests.bounds.programs import LAYERS, PROGRAMS, run
 
 pytestmark = pytest.mark.usefixtures("fused")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.dynamism import declare
-from deferfuse.xla import buffers
+from deferfuse.backends.pjrt import buffers
+from deferfuse.shapes.policy import declare
 from tests.support import on_device, run_python, this_line
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.backends.pjrt import client
 from deferfuse.cache import entry, tiers
 from deferfuse.cache.folder import Folder, PrivateFolder
 from deferfuse.cache.key import CacheKey
@@ -17,7 +18,6 @@ from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.tiers import DistantTier, Tier
 from deferfuse.runtime import building
 from deferfuse.runtime.launcher import launcher
-from deferfuse.xla import client
 from tests.support import on_device, start_python
 
 KEY, OTHER_KEY = CacheKey(1, -2, 3), CacheKey(1, -2, 4)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.compile import segments
+from deferfuse.frontends.dynamo import segments
 from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.journal import journal
 from tests.compile.support import assert_is_one_node, compiled_on, cost_of

@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import deferfuse
-from deferfuse.record import transfers
+from deferfuse.frontends.device import transfers
 from tests.distributed import ranks
 from tests.distributed.modules import compile_for_a_slice, identical_modules, watch
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from deferfuse.diagnostics import target_reports
 from deferfuse.distributed import group
-from deferfuse.runtime import building, verdicts
+from deferfuse.runtime import building
 from deferfuse.runtime.launcher import launcher
 
 launched = []  # the key of each
@@ -53,7 +54,7 @@ def compile_for_a_slice():
     """Every module so far. Those of four ranks are for a v5e 2x2 slice."""
     refusals = []
     for program in programs.values() if dist.get_rank() == 0 else ():
-        verdict = verdicts.judge("v5e", program, ("hlo",))
+        verdict = target_reports.judge("v5e", program, ("hlo",))
         if verdict.answer.error:
             refusals.append(([node.plan.name for node in program.nodes], verdict.answer.error))
         else:

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch.tpu.distributed import set_tpu_launch_env, topology_aware_mesh
 
 from deferfuse import ConfigurationError
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import chips, slices, targets
+from deferfuse.backends.tpu.slices import ADDRESSES, TOPOLOGY
 from deferfuse.tpu.distributed import meshes
 from deferfuse.tpu.distributed.__main__ import main
-from deferfuse.xla import chips, client, slices, targets
-from deferfuse.xla.slices import ADDRESSES, TOPOLOGY
 from tests.support import ROOT
 
 FOUR = "a:1,a:2,b:3,b:4"

@@ -11,8 +11,8 @@ from jax.interpreters import mlir
 from torch.nn.functional import scaled_dot_product_attention
 
 import deferfuse
-from deferfuse.ops import attention
-from deferfuse.xla import client
+from deferfuse.backends.pjrt import client
+from deferfuse.ops.nn import attention
 from tests.ops.layers import assert_layer_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -76,7 +76,7 @@ def test_the_kernel_in_bfloat16_with_an_additive_mask(interpreted):
 
 
 def test_each_precision_is_as_exact_as_its_passes():
-    from deferfuse.xla.flash_attention import FlashAttention
+    from deferfuse.backends.tpu.flash_attention import FlashAttention
 
     left, right = torch.randn(2, 16, 128)
     exact = (left.double() @ right.double().T).numpy()

@@ -144,7 +144,7 @@ def test_a_pallas_kernel_gets_its_gradient_in_either_of_two_ways(fused):
 
 
 def test_donation_reuses_the_buffer(mode):
-    from deferfuse.record.transfers import shim
+    from deferfuse.frontends.device.transfers import shim
     from deferfuse.runtime.launcher import launcher
 
     def address(tensor):

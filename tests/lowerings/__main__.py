@@ -8,9 +8,10 @@ from functools import partial
 import torch
 
 from deferfuse import config
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import targets
+from deferfuse.diagnostics.survey import planning_for_a_tpu
 from deferfuse.ops import limits, registry
-from deferfuse.record.survey import planning_for_a_tpu
-from deferfuse.xla import client, targets
 from tests.lowerings import cases, sweep
 from tests.lowerings.extras import EXTRAS
 
@@ -80,7 +81,7 @@ def main():
             each.name for each in lowerings if limits.declines(client.TPU, each, [torch.float32])
         }
         # Collectives need a slice, and tests/distributed compiles them for one.
-        names = {each.name for each in lowerings if ".collectives." not in each.name} - declined
+        names = {each.name for each in lowerings if not each.effect} - declined
         missed = sorted(names - {form[0] for form in covered})
         print(f"\n{len(names) - len(missed)} of {len(names)} lowerings were reached.")
         print(f"On a TPU these fall back instead: {', '.join(sorted(declined))}.")

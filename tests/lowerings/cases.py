@@ -8,12 +8,12 @@ from unittest import mock
 
 import torch
 
+from deferfuse.diagnostics.survey import planning_for_a_tpu
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Constant, Number, Plan
 from deferfuse.graph.region import FIRST_INPUT, decode_nodes
 from deferfuse.liveness.analysis import analyze
 from deferfuse.record import recorder
-from deferfuse.record.survey import planning_for_a_tpu
 
 # XLA simplifies a tiny array's op away, and takes long over a large one's.
 _TELLING_SIZE = 200

@@ -4,8 +4,9 @@ import importlib.metadata
 
 import xxhash
 
-from deferfuse.runtime import building, verdicts
-from deferfuse.xla import client
+from deferfuse.backends.pjrt import client
+from deferfuse.diagnostics import target_reports
+from deferfuse.runtime import building
 from tests.lowerings.cases import program_of
 from tests.lowerings.leaks import leaks_of
 
@@ -17,7 +18,7 @@ CRAWL = 10.0
 def _compile(target, cases):
     """Yield each case with its problem, or with None."""
     program = program_of([case.plan for case in cases])
-    error = verdicts.judge(target, program, limit=CRAWL).answer.error
+    error = target_reports.judge(target, program, limit=CRAWL).answer.error
     if error is None or len(cases) == 1:
         yield from ((case, error and " ".join(error.split())[:300]) for case in cases)
     else:

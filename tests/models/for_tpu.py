@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from bench import models, workloads
 from deferfuse.cli.check import findings
-from deferfuse.record.survey import surveying
-from deferfuse.runtime.verdicts import in_units
+from deferfuse.diagnostics.survey import surveying
+from deferfuse.diagnostics.target_reports import in_units
 
 TRAINING_TARGETS = ("v5e", "v6e", "tpu7x")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from deferfuse.errors import FallbackWarning
-from deferfuse.record import fallback
-from deferfuse.runtime.dynamism import UNEXPLAINED, dynamism
+from deferfuse.frontends.device import fallback
 from deferfuse.runtime.journal import journal
+from deferfuse.shapes.policy import UNEXPLAINED, dynamism
 from tests.opinfo import comparison, definedness, samples
 from tests.opinfo.comparison import Mismatch
 from tests.opinfo.samples import leaves, map_tensors, tensors

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.ops.convolution_forms import Convolution
+from deferfuse.ops.nn.convolution_forms import Convolution
 from tests.ops.layers import assert_layer_matches_cpu, whole_numbers
 from tests.support import assert_matches_cpu
 

@@ -9,8 +9,8 @@ from torch import linalg
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.record.survey import planning_for_a_tpu
-from deferfuse.xla import client
+from deferfuse.backends.pjrt import client
+from deferfuse.diagnostics.survey import planning_for_a_tpu
 from tests.support import assert_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")

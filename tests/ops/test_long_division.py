@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from deferfuse.xla.base import Backend
+from deferfuse.backends.base import Backend
 from tests.support import assert_matches_cpu
 
 

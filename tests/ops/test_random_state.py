@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import deferfuse
-from deferfuse.ops import random_bits
+from deferfuse.ops.random import random_bits
 from tests.conftest import MODES
 
 

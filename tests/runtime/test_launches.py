@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.book import RecipeBook
 from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.recipe_cache import RecipeBook
 from tests.support import assert_matches_cpu, on_device
 
 
@@ -158,7 +158,7 @@ def test_buffers_are_freed_with_their_tensors(mode):
 def test_a_cache_hit_analyzes_nothing(fused, monkeypatch):
     x = on_device(4, 4)
     chain(x).cpu()
-    monkeypatch.delattr("deferfuse.runtime.book.decode")
+    monkeypatch.delattr("deferfuse.runtime.recipe_cache.decode")
     monkeypatch.delattr("deferfuse.record.recorder.Call")
     torch.testing.assert_close(chain(x).cpu(), chain(x.cpu()))
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.ops import registry
 from deferfuse.runtime import building
 from deferfuse.runtime.launcher import Launcher
-from deferfuse.xla.compiler import Executable
 from tests.support import on_device, this_line
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from jax import lax
 
+from deferfuse.backends.tpu.targets import has_libtpu
 from deferfuse.ops.registry import LOWERINGS
 from deferfuse.record.recorder import Recorder
-from deferfuse.xla.targets import has_libtpu
 
 
 @pytest.fixture

@@ -8,12 +8,14 @@ import torch
 from jax import lax
 from jax._src import cloud_tpu_init, hardware_utils
 
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import targets
 from deferfuse.cache.key import key_of
 from deferfuse.cache.tiers import configured_tiers
 from deferfuse.cli import check, main
-from deferfuse.record.survey import surveying
-from deferfuse.runtime import building, verdicts
-from deferfuse.xla import client, targets
+from deferfuse.diagnostics import target_reports
+from deferfuse.diagnostics.survey import surveying
+from deferfuse.runtime import building
 from tests.support import on_device, run_python
 
 pytestmark = [
@@ -68,7 +70,7 @@ def test_tensors_that_wait_on_the_device_count_against_its_memory(monkeypatch):
         used.neg().cpu()
     (graph,) = check.findings("v6e", survey)["graphs"]
     assert graph["fits"] and graph["peak_hbm_bytes"] - graph["graph_hbm_bytes"] >= waiting.nbytes
-    monkeypatch.setattr(verdicts, "capacity", lambda target: waiting.nbytes)
+    monkeypatch.setattr(target_reports, "capacity", lambda target: waiting.nbytes)
     assert "of other tensors" in check.findings("v6e", survey)["graphs"][0]["problem"]
 
 
@@ -101,7 +103,11 @@ def test_executables_go_to_tier_3_under_the_chips_key(script, capfd, tmp_path, m
         cloud_tpu_init.cloud_tpu_init()
         patch.setattr(client, "_opened", lambda: ("tpu", chip))
         key = key_of(sighting.program, building.options_key.__wrapped__())
-    assert str(key) == graph["key"] != str(verdicts.key_on("v5e", sighting.program, sighting.key))
+    assert (
+        str(key)
+        == graph["key"]
+        != str(target_reports.key_on("v5e", sighting.program, sighting.key))
+    )
     checks, _, executable = configured_tiers()[0].get(key).partition(b"\n")
     assert checks == b"[]" and len(executable) > 1000
 
@@ -134,8 +140,9 @@ def test_bad_input(script, capfd, monkeypatch):
 def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
     code = """
         import os, signal, sys, torch, deferfuse
-        from deferfuse.record.survey import surveying
-        from deferfuse.xla import offline, worker
+        from deferfuse.diagnostics.survey import surveying
+        from deferfuse.backends.tpu import offline
+        from deferfuse.backends.tpu import worker
         is_loaded = lambda: "libtpu.so" in open("/proc/self/maps").read()
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
         with surveying() as survey:

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import deferfuse
-from deferfuse.xla import chips, client, targets
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import chips, targets
 
 ONE_CHIP = {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
 

@@ -6,7 +6,8 @@ import torch
 from jax import lax
 
 import deferfuse
-from deferfuse.xla import client, offline, targets
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import offline, targets
 from tests.support import on_device, this_line
 
 pytestmark = pytest.mark.usefixtures("fused", "libtpu")

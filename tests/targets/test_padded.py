@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from deferfuse.record.survey import surveying
-from deferfuse.runtime import verdicts
-from deferfuse.runtime.dynamism import declare
+from deferfuse.diagnostics import target_reports
+from deferfuse.diagnostics.survey import surveying
+from deferfuse.shapes.policy import declare
 from tests.bounds.programs import PROGRAMS, run
 
 pytestmark = pytest.mark.usefixtures("libtpu", "fused")
@@ -26,4 +26,6 @@ def test_a_padded_program_compiles_for_v6e(name):
             torch.tpu.synchronize()
     padded = [each.program for each in survey.graphs.values() if each.program.bounds]
     assert results and padded
-    assert [verdicts.judge("v6e", each).answer.error for each in padded] == [None] * len(padded)
+    assert [target_reports.judge("v6e", each).answer.error for each in padded] == [None] * len(
+        padded
+    )

@@ -6,10 +6,10 @@ import torch
 from jax import lax
 
 import deferfuse
+from deferfuse.backends.pjrt import client
 from deferfuse.cli.check import findings
-from deferfuse.record.survey import planning_for_a_tpu
+from deferfuse.diagnostics.survey import planning_for_a_tpu
 from deferfuse.runtime import building
-from deferfuse.xla import client
 from tests.lowerings import cases, leaks, sweep
 from tests.models import for_tpu
 from tests.support import on_device, run_python

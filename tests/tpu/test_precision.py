@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 import deferfuse
+from deferfuse.backends.pjrt import client, compiler
+from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.record import context
 from deferfuse.record.planning import steps
 from deferfuse.runtime.journal import journal
-from deferfuse.xla import client, compiler
-from deferfuse.xla.compiler import Executable
 from tests.support import assert_matches_cpu, on_device
 
 Precision = torch.tpu.Precision

@@ -3,7 +3,7 @@
 import pytest
 
 import deferfuse
-from deferfuse.xla import client
+from deferfuse.backends.pjrt import client
 from tests.support import run_python
 
 

@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from deferfuse.backends.pjrt import client
 from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant
 from deferfuse.ops import limits, registry, schemas
@@ -22,7 +23,6 @@ from deferfuse.record.planning.inference import infer
 from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
 from deferfuse.record.planning.trials import Geometry
 from deferfuse.record.signature import storage_id
-from deferfuse.xla import client
 
 # A longer trace is a Python loop over elements, which compiles slower than the CPU runs it.
 _MOST_STEPS = 4000

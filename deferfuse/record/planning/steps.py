@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deferfuse.backends.pjrt import client
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType, View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant, Number, Size, Slot, SlotKind, Step
@@ -19,7 +20,6 @@ from deferfuse.ops.registry import OpSpec, aten
 from deferfuse.record import context
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.planning.trials import Geometry, Outcome
-from deferfuse.xla import client
 
 
 class Unplannable(Exception):

@@ -1,6 +1,6 @@
 """The `torch.tpu.distributed` module."""
 
-from deferfuse.distributed.scopes import spmd_safe
+from deferfuse.frontends.device.scopes import spmd_safe
 from deferfuse.tpu.distributed.launch import set_tpu_launch_env
 from deferfuse.tpu.distributed.meshes import topology_aware_mesh
 

@@ -6,10 +6,10 @@ import socket
 from collections.abc import Mapping
 
 from deferfuse import config
+from deferfuse.backends.tpu import slices
+from deferfuse.backends.tpu.slices import ADDRESSES, TOPOLOGY, Topology
 from deferfuse.distributed.addresses import LOOPBACK
 from deferfuse.errors import ConfigurationError
-from deferfuse.xla import slices
-from deferfuse.xla.slices import ADDRESSES, TOPOLOGY, Topology
 
 # Where each host or worker works out the list for itself, ports cannot be picked by trying them.
 _FIRST_PORT = 8476

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deferfuse.xla import slices
+from deferfuse.backends.tpu import slices
 
 
 def _ascending(ranks: torch.Tensor) -> torch.Tensor:
@@ -46,8 +46,8 @@ def topology_aware_mesh(mesh_shape: Sequence[int]) -> torch.Tensor:
         raise ValueError(f"mesh_shape {tuple(shape)} must be positive sizes of product {size}.")
     if size == 1 or not slices.attached_chips()[0]:
         return torch.arange(size, device="cpu").view(shape)
+    from deferfuse.backends.pjrt import cluster
     from deferfuse.distributed import group
-    from deferfuse.xla import cluster
 
     if group._world is None or group._world.names != list(range(size)):
         raise RuntimeError("topology_aware_mesh needs a tpu_dist group of all ranks, in order.")

@@ -15,6 +15,8 @@ import torch
 from jax import Array
 from torch.utils._python_dispatch import _disable_current_modes
 
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu import kernels
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.ops import own_ops
@@ -23,7 +25,6 @@ from deferfuse.ops.registry import Arguments, Shapes, lowering
 from deferfuse.ops.schemas import Op
 from deferfuse.record import device, host_memory
 from deferfuse.record.planning.steps import Unplannable
-from deferfuse.xla import client, kernels
 
 _library = torch.library.Library("deferfuse", "FRAGMENT")
 # By digest. A plan may be lowered again at any time, so nothing leaves.

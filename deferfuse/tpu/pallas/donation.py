@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from deferfuse.errors import user_line
+from deferfuse.frontends.device import transfers
 from deferfuse.graph.arrays import dense_order
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.record import modes, transfers
+from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
-from deferfuse.runtime.faults import Fault
 from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.pending_errors import Fault
 
 
 def _give_up(tensor: torch.Tensor, fault: Fault) -> None:

@@ -7,9 +7,9 @@ import torch
 from helion.runtime.pallas import jax_export
 from jax import Array, lax
 
+from deferfuse.backends.pjrt import client
 from deferfuse.graph.arrays import Sizes
 from deferfuse.tpu.pallas.calls import Kernel, device_of, type_of
-from deferfuse.xla import client
 
 _kernels: dict[Hashable, Kernel] = {}
 

@@ -1,0 +1,1 @@
+"""A `Backend` for each platform, and the PjRt client that they share."""

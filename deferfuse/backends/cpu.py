@@ -1,0 +1,139 @@
+"""What XLA's CPU backend needs in order to be right and fast."""
+
+import contextlib
+import math
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from deferfuse.backends.base import Backend, Options
+from deferfuse.compat.jax_internals import hlo, ir, mlir, pjrt, xla_client
+
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_OPTIONS: Options = {
+    # Without the first pass, an optimization barrier also stops fusion. The second makes every
+    # reduction twice as slow for the sake of long sums, which `_sum` splits instead.
+    "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+    # The YNN library's fused reductions drop NaN from max, and drop casts to narrower floats.
+    _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
+}
+# In multiplications. From here the library's products are faster than Eigen's, by a quarter.
+_LARGE_PRODUCT = 2**27
+
+# A running float32 sum of more terms than this drifts out of PyTorch's tolerance.
+_LONGEST_SUM, _PIECE = 1024, 256
+_ROWS, _CACHED = 8, 2**14
+
+
+def _largest_product(module: Any) -> int:
+    sizes = [0]
+
+    def measure(operation: Any) -> Any:
+        if operation.name == "stablehlo.dot_general":
+            numbers = hlo.DotDimensionNumbers(operation.attributes["dot_dimension_numbers"])
+            depth = [
+                operation.operands[0].type.shape[axis]
+                for axis in numbers.lhs_contracting_dimensions
+            ]
+            sizes.append(math.prod([*operation.results[0].type.shape, *depth]))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(measure)
+    return max(sizes)
+
+
+def _running_sum(array: Array, axes: Sequence[int]) -> Array:
+    # With `lax.add` itself, this would be the primitive that is being lowered.
+    return lax.reduce(array, array.dtype.type(0), lambda total, term: total + term, axes)
+
+
+def _sum_in_pieces(array: Array, axes: list[int], axis: int, piece: int, strided: bool) -> Array:
+    """First sum `piece` terms at a time along `axis`: neighbours, or else evenly spread ones."""
+    count = array.shape[axis] // piece
+    split = (piece, count) if strided else (count, piece)
+    pieces = lax.slice_in_dim(array, 0, count * piece, axis=axis)
+    pieces = pieces.reshape(*array.shape[:axis], *split, *array.shape[axis + 1 :])
+    total = _sum(lax.optimization_barrier(_running_sum(pieces, [axis + (not strided)])), axes=axes)
+    if count * piece == array.shape[axis]:
+        return total
+    return total + _sum(lax.slice_in_dim(array, count * piece, None, axis=axis), axes=axes)
+
+
+def _sum(array: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    """Sum in stages. A barrier keeps XLA from joining them again."""
+    axes = sorted(axes)
+    sizes = [array.shape[axis] for axis in axes]
+    terms = math.prod(sizes)
+    if terms <= 2 * _ROWS or not jnp.issubdtype(array.dtype, jnp.inexact):
+        return _running_sum(array, axes)
+    if math.prod(array.shape[axes[-1] + 1 :]) > 1 and array.size >= _CACHED:
+        # XLA walks down each column by itself, which is seven times as slow as adding rows.
+        axis = axes[sizes.index(max(sizes))]
+        return _sum_in_pieces(array, axes, axis, min(_ROWS, max(sizes)), strided=True)
+    if terms <= _LONGEST_SUM:
+        return _running_sum(array, axes)
+    if sizes[-1] > _LONGEST_SUM:
+        return _sum_in_pieces(array, axes, axes[-1], _PIECE, strided=False)
+    outer = next(at for at in range(len(axes)) if math.prod(sizes[at:]) <= _LONGEST_SUM)
+    return _sum(lax.optimization_barrier(_running_sum(array, axes[outer:])), axes=axes[:outer])
+
+
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here do not preempt whoever wakes them.
+
+    Gloo's poller spins on a lock that its waker holds. Where cores are scarce, it would take the
+    waker's core until the next scheduler tick, which adds 4 ms to a collective.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    changed = False
+    if policy == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, policy, priority)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
+    options = _OPTIONS
+    lowering_rules = ((lax.reduce_sum_p, mlir.lower_fun(_sum, multiple_results=False)),)
+    is_host = True
+    sorts_slowly = True
+
+    def identity(self) -> tuple[Any, ...]:
+        # XLA builds for the host's own instruction set, and a missing feature is a crash.
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        wanted = ("flags", "Features", "model name", "CPU part")
+        features = [line for line in lines if line.startswith(wanted)]
+        return platform.machine(), features, *super().identity()
+
+    def options_for(self, module: Any) -> Options:
+        if _largest_product(module) < _LARGE_PRODUCT:
+            return {}
+        return {_LIBRARY: f"{_OPTIONS[_LIBRARY]},LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+    def computed_once(self, array: Array) -> Array:
+        return lax.optimization_barrier(array)
+
+    def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
+        with _polite_threads():
+            gloo = pjrt.make_gloo_tcp_collectives(service, hostname=host)
+        shared = xla_client.make_cpu_client(
+            distributed_client=service,
+            node_id=rank,
+            num_nodes=size,
+            collectives=gloo,
+            num_devices=1,
+        )
+        return shared.local_devices()[0]

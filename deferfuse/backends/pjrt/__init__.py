@@ -1,0 +1,1 @@
+"""Buffers, executables and collectives, on whichever platform is open."""

@@ -1,0 +1,145 @@
+"""Chooses the platform, and describes the device that it supplies."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import jax
+import jaxlib
+
+from deferfuse import config
+from deferfuse.backends.base import Backend
+from deferfuse.backends.cpu import CpuBackend
+from deferfuse.backends.cuda import CudaBackend
+from deferfuse.backends.tpu import chips, slices, targets
+from deferfuse.backends.tpu.backend import TpuBackend
+from deferfuse.compat import jax_internals
+from deferfuse.errors import DeviceUnavailableError
+
+logger = logging.getLogger("deferfuse")
+
+TPU, CUDA, CPU = TpuBackend(), CudaBackend(), CpuBackend()
+BACKENDS = {each.name: each for each in (TPU, CUDA, CPU)}
+
+_aim: ContextVar[Any] = ContextVar("aim", default=None)
+_plans_follow_a_tpu = False
+_adopted: Any = None
+
+
+def _open(chosen: Backend) -> tuple[Backend, Any]:
+    with contextlib.nullcontext() if jax_internals.has_started() else chosen.starting():
+        try:
+            return chosen, jax.local_devices(backend=chosen.name)[0]
+        except (RuntimeError, AssertionError) as error:
+            raise DeviceUnavailableError(
+                f"The {chosen.name} platform is not available: {error}\n"
+                f"{chosen.why_unavailable()} Set DEFERFUSE_PLATFORM to choose another platform."
+            ) from error
+
+
+def _discover() -> tuple[Backend, Any]:
+    slices.check()
+    chosen, chip_count = config.platform(), chips.count()
+    if not chip_count:
+        config.keep_libtpu_offline()
+    if chosen == "tpu" and not chip_count:
+        raise DeviceUnavailableError(
+            "DEFERFUSE_PLATFORM=tpu, but this machine has no TPU chip. "
+            "Unset it to use a GPU or the CPU."
+        )
+    if chip_count and chosen in (None, "tpu"):
+        if not targets.has_libtpu():
+            raise DeviceUnavailableError(
+                f"This machine has {chip_count} TPU chips, but libtpu is not installed. Install "
+                "the `tpu` extra, or set DEFERFUSE_PLATFORM=cpu to run on the CPU on purpose."
+            )
+        chosen = "tpu"
+    if chosen is not None:
+        return _open(BACKENDS[chosen])
+    if jax_internals.has_nvidia_gpu():
+        try:
+            return _open(CUDA)
+        except DeviceUnavailableError as error:
+            logger.warning("deferfuse: a GPU is present but cannot be used. %s", error)
+    return _open(CPU)
+
+
+@cache
+def _opened() -> tuple[Backend, Any]:
+    chosen, opened = _discover()
+    if chosen is not TPU:
+        logger.warning(
+            "deferfuse: the tpu device runs on the %s platform in this process.", chosen.name
+        )
+    return chosen, opened
+
+
+def backend() -> Backend:
+    return _opened()[0] if _aim.get() is None else TPU
+
+
+def device() -> Any:
+    return _aim.get() or _adopted or _opened()[1]
+
+
+def adopt(shared: Any) -> None:
+    """Use the same chip through another client, which also knows a process group's other chips."""
+    global _adopted
+    _adopted = shared
+
+
+@contextlib.contextmanager
+def aiming_at(target: str | Any) -> Iterator[None]:
+    """On this thread, lower for a TPU that is not here: a target's name, or one of its devices.
+
+    Nothing may be recorded, uploaded or launched inside.
+    """
+    _opened()
+    token = _aim.set(targets.devices(target)[0] if isinstance(target, str) else target)
+    try:
+        yield
+    finally:
+        _aim.reset(token)
+
+
+def planning_backend() -> Backend:
+    """The platform whose limits new plans obey. `deferfuse check` runs a TPU's plans locally."""
+    return TPU if _plans_follow_a_tpu else _opened()[0]
+
+
+def plan_for_a_tpu(wanted: bool) -> bool:
+    """Return the earlier choice. Plans that were made under it are for the caller to forget."""
+    global _plans_follow_a_tpu
+    earlier, _plans_follow_a_tpu = _plans_follow_a_tpu, wanted
+    return earlier
+
+
+def total_memory() -> int:
+    chip = _aim.get()
+    return _local_memory() if chip is None else int(chip.device_memory_bytes_limit)
+
+
+@cache
+def _local_memory() -> int:
+    statistics = device().memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return int(statistics["bytes_limit"])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def describe_target() -> tuple[Any, ...]:
+    """All that decides whether an executable built elsewhere may be loaded here."""
+    chip = device()
+    return (
+        backend().name,
+        chip.device_kind,
+        getattr(chip, "compute_capability", None),
+        chip.client.platform_version,
+        jax.__version__,
+        jaxlib.__version__,
+        backend().identity(),
+    )

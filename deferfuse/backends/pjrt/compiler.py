@@ -1,0 +1,126 @@
+"""Builds StableHLO with JAX, and compiles, stores and launches it through PjRt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import jax
+
+from deferfuse.backends.base import Options
+from deferfuse.backends.pjrt import buffers, client, cluster
+from deferfuse.compat import jax_internals
+from deferfuse.compat.jax_internals import ir, pjrt, xla_client
+from deferfuse.graph.arrays import ArrayType
+
+Module = Any
+
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+_consume = pjrt.ExecuteResults.consume_with_handlers
+
+
+def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
+    """What to hand to this platform's compiler, given the user's choices."""
+    backend = client.backend()
+    # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
+    options = {"xla_allow_excess_precision": False, **backend.options}
+    # A script that sets another platform's options must still run here.
+    others = (each for each in client.BACKENDS.values() if each is not backend)
+    foreign = tuple(prefix for each in others for prefix in each.own_options)
+    for name, value in chosen:
+        if name == _DISABLED_PASSES and name in options:
+            options[name] = f"{options[name]},{value}"
+        elif not name.startswith(foreign):
+            options[name] = value
+    return options
+
+
+def lower(
+    function: Callable[..., Any], arguments: Sequence[ArrayType], donations: Mapping[int, int]
+) -> Module:
+    """Trace `function`. `donations` gives the output that reuses each donated argument."""
+    with (
+        jax.enable_x64(True),
+        jax.default_device(client.device()),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
+        traced = jax.jit(function, keep_unused=True).trace(*specifications)
+        rules = client.backend().lowering_rules
+        module: Module = jax_internals.lower_with(traced, rules).compiler_ir()
+    client.backend().finish(module)
+    if donations:
+        _mark_donations(module, donations)
+    return module
+
+
+def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
+    # jit would pair donors with outputs by shape alone, and so swap equal-sized parameters around.
+    with module.context:
+        main: Any = ir.SymbolTable(module.operation)["main"]
+        attributes = [{named.name: named.attr for named in each} for each in main.arg_attrs]
+        for argument, output in donations.items():
+            attributes[argument]["tf.aliasing_output"] = ir.IntegerAttr.get(
+                ir.IntegerType.get_signless(32), output
+            )
+        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(each) for each in attributes])
+
+
+def _placement(options: Options, ranks: Sequence[int]) -> tuple[Any, Any]:
+    """The devices to load on, and the options. These outrank what a stored executable says."""
+    devices = cluster.devices_of(ranks)
+    return xla_client.DeviceList(tuple(devices)), jax_internals.compile_options(devices, options)
+
+
+def _check_fit(loaded: Any) -> None:
+    """A launch that fails for want of memory has already taken its donated inputs."""
+    memory = loaded.get_compiled_memory_stats()
+    needed = memory.output_size_in_bytes + memory.temp_size_in_bytes
+    if needed > (total := client.total_memory()):
+        raise MemoryError(f"A launch needs {needed / 2**30:.1f} GiB, of {total / 2**30:.1f} GiB.")
+
+
+class Executable:
+    """A loaded program. One with collectives is loaded for the devices of their `ranks`."""
+
+    def __init__(self, loaded: Any, results: Sequence[ArrayType]) -> None:
+        self.loaded = loaded
+        self._execute = loaded.execute_sharded
+        _check_fit(loaded)
+        self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
+
+    @classmethod
+    def compile(
+        cls,
+        module: Module,
+        options: Options,
+        results: Sequence[ArrayType],
+        ranks: Sequence[int] = (),
+    ) -> "Executable":
+        options = {**options, **client.backend().options_for(module)}
+        backend = client.device().client
+        return cls(backend.compile_and_load(module, *_placement(options, ranks)), results)
+
+    @classmethod
+    def deserialize(
+        cls, data: bytes, options: Options, results: Sequence[ArrayType], ranks: Sequence[int] = ()
+    ) -> "Executable":
+        if b"lapack_" in data or b"hybrid_" in data:
+            jax_internals.bind_lapack()
+        backend = client.device().client
+        return cls(backend.deserialize_executable(data, *_placement(options, ranks)), results)
+
+    def serialize(self) -> bytes:
+        return bytes(self.loaded.serialize())
+
+    def launch(
+        self, arguments: Sequence[buffers.Buffer], ids: Any, table: dict[int, buffers.Buffer]
+    ) -> None:
+        """Start the program, and store its results in `table` under `ids`.
+
+        The launch and the store are one C call. Ctrl-C between them would lose donated values.
+        """
+        results = chain.from_iterable(
+            map(_consume, map(self._execute, (arguments,)), self._handlers)
+        )
+        table.update(zip(ids, results))  # noqa: B905

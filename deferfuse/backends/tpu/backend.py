@@ -1,0 +1,88 @@
+"""Google's TPUs, through libtpu."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from deferfuse import config
+from deferfuse.backends.base import Backend, Options
+from deferfuse.backends.tpu import chips, slices, sparse_cores
+from deferfuse.compat.jax_internals import core, tpu_rule_of
+
+_OPTIONS: Options = {
+    # It follows every path through the generator's rounds when random numbers feed a loop, as in
+    # `multinomial`, and never ends.
+    "xla_disable_hlo_passes": "while-loop-fusible-sinking",
+}
+
+# Their rules count in Python's default integer, which is 64 bits wide while deferfuse lowers.
+_COUNTING = (
+    lax.scan_p,
+    lax.linalg.cholesky_p,
+    lax.linalg.eigh_p,
+    lax.linalg.lu_p,
+    lax.linalg.lu_pivots_to_permutation_p,
+    lax.linalg.qr_p,
+)
+
+
+def _types_in(parameters: dict[str, Any]) -> Iterator[Any]:
+    for body in core.jaxprs_in_params(parameters):
+        for equation in body.eqns:
+            yield from (each.aval for each in (*equation.invars, *equation.outvars))
+            yield from _types_in(equation.params)
+
+
+def _is_wide(kind: Any) -> bool:
+    return str(getattr(kind, "dtype", "")) in ("int64", "uint64", "float64", "complex128")
+
+
+def _narrow_rule(primitive: Any) -> Any:
+    """JAX's own rule, with 64 bits switched off unless the call itself has them."""
+
+    def rule(context: Any, *arguments: Any, **parameters: Any) -> Any:
+        types = (*context.avals_in, *context.avals_out, *_types_in(parameters))
+        with jax.enable_x64(any(map(_is_wide, types))):
+            return tpu_rule_of(primitive)(context, *arguments, **parameters)
+
+    return rule
+
+
+class TpuBackend(Backend):
+    name = "tpu"
+    cure = "Check that no other process holds the chip, and that JAX_PLATFORMS includes tpu."
+    options = _OPTIONS
+    lowering_rules = tuple((primitive, _narrow_rule(primitive)) for primitive in _COUNTING)
+    # Some ops abort the compiler, and it refuses any result whose layout it would change.
+    refused_dtypes = (np.dtype(np.complex128),)
+    default_precision = "default"
+    own_options = ("xla_tpu_", "xla_sc_", "xla_jf_", "xla_msa_", "xla_mosaic_", "megascale_")
+    emulates_int64 = True
+    has_mosaic = True
+    cores: ClassVar[Mapping[str, str]] = {"dense": "device", "sparse": "tpu_sparsecore"}
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        with (
+            config.overriding(slices.libtpu_variables()),
+            chips.loading_libtpu(chips.variables_for_one_chip()),
+        ):
+            yield
+
+    def why_unavailable(self) -> str:
+        return chips.describe_holders() + self.cure
+
+    def identity(self) -> tuple[Any, ...]:
+        versions = [each.version for each in importlib.metadata.distributions(name="libtpu")]
+        return versions[:1], chips.with_jax_flag(config.xla_flags()).split()
+
+    def finish(self, module: Any) -> None:
+        sparse_cores.unmark_refused(module)
+
+    def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
+        return own  # libtpu has joined the slice already, by its own variables

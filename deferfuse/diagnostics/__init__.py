@@ -1,0 +1,1 @@
+"""Counts, explanations, and what a TPU would make of a program."""

@@ -1,0 +1,1 @@
+"""The three ways in. Each puts ops on a tape."""

@@ -1,0 +1,1 @@
+"""CPU tensors inside `with defer_and_fuse():`."""

@@ -1,0 +1,1 @@
+"""Tensors on the `tpu` device."""

@@ -1,0 +1,133 @@
+"""Runs an op that has no lowering on the CPU, counted and warned of once.
+
+`transfers` needs the device, so it is imported late: a `defer_and_fuse` block only counts.
+"""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from deferfuse.counters import counters
+from deferfuse.errors import FallbackWarning, user_line
+from deferfuse.graph.arrays import ArrayType, dense_order
+from deferfuse.ops.dtypes import BYTE, FROM_TORCH
+from deferfuse.record import host_memory
+from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
+from deferfuse.record.planning.trials import Geometry, aligned_span, same_random_state
+from deferfuse.record.signature import storage_id
+from deferfuse.runtime.journal import journal
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_warned: set[str] = set()
+
+
+def count(operator: Operator, reason: str) -> None:
+    name = operator.op._schema.name
+    counters.fallbacks[name] += 1
+    journal.note_fallback(name, reason)
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(
+            f"{name} at {user_line()} ran on the CPU, "
+            f"which ends the region and copies its tensors: {reason}.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+
+
+def forget_warnings() -> None:
+    """Warn again of each op that falls back."""
+    _warned.clear()
+
+
+def _mirror(operator: Operator, values: Values) -> dict[int, torch.Tensor]:
+    """CPU copies of the call's tensors, by id, that share memory and have strides as they do."""
+    from deferfuse.frontends.device import transfers
+
+    inputs = [value for index, value in enumerate(values) if index not in operator.outs]
+    read = {storage_id(each) for each in tensors_in(inputs) if each.device == transfers.DEVICE}
+    groups = defaultdict(list)
+    for tensor in tensors_in(values):
+        if tensor.device == transfers.DEVICE:
+            groups[storage_id(tensor)].append(tensor)
+    mirrors = {}
+    for storage, group in groups.items():
+        start, end = aligned_span(group)
+        copy = torch.zeros(end - start, dtype=torch.uint8, device="cpu")
+        if storage in read:
+            data = transfers.fetch(group[0], "fallback").reshape(-1).view(BYTE)[start:end]
+            host_memory.array_at(copy, copy.data_ptr(), ArrayType(data.shape, BYTE))[...] = data
+        for each in group:
+            offset = int(each.storage_offset()) - start // each.itemsize
+            mirrors[id(each)] = host_memory.view_like(copy.untyped_storage(), each, offset)
+    return mirrors
+
+
+def _call(operator: Operator, values: Values) -> list[Any]:
+    """A random op takes one draw of the device's generator, and none of the CPU's."""
+    from deferfuse.frontends.device import transfers
+
+    with same_random_state() if operator.random else contextlib.nullcontext():
+        if operator.random:
+            generator = operator.named(values).get("generator")
+            generator = generator or transfers.shim.default_generator()
+            offset = generator.get_offset()
+            generator.set_offset(offset + 1)
+            torch.default_generator.manual_seed(hash((generator.initial_seed(), offset)) % 2**63)
+            values = operator.replaced(values, generator=None)
+        values = operator.replaced(values, device=torch.device("cpu"))
+        return operator.as_list(operator.call(values))
+
+
+def _send(result: torch.Tensor) -> torch.Tensor:
+    from deferfuse.frontends.device import transfers
+
+    geometry = Geometry.of(result)
+    if dense_order(geometry.shape, geometry.strides) is None:
+        return result.to(transfers.DEVICE)
+    layout = geometry.shape, geometry.strides
+    target = torch.empty_strided(*layout, dtype=geometry.dtype, device=transfers.DEVICE)
+    transfers.upload(target, result)
+    return target
+
+
+def _stored_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, which the device can copy whatever they stand for."""
+    bits = torch.empty(0, dtype=_INTEGER_OF_SIZE[tensor.itemsize], device=tensor.device)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return bits.set_(tensor.untyped_storage(), *layout)
+
+
+def _write_back(tensor: torch.Tensor, mirror: torch.Tensor) -> None:
+    from deferfuse.frontends.device import storages, transfers
+
+    if mirror.shape != tensor.shape:
+        storages.resize_strided(tensor, mirror.shape, mirror.stride())
+    if tensor.dtype not in FROM_TORCH:
+        tensor, mirror = _stored_bits(tensor), _stored_bits(mirror)
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.numel():
+            tensor, mirror = tensor.narrow(axis, 0, 1), mirror.narrow(axis, 0, 1)
+    transfers.upload(tensor, mirror)
+
+
+def run(operator: Operator, values: Values, reason: str) -> Any:
+    """Run a call on `tpu` tensors."""
+    if operator.op.is_view:
+        raise NotImplementedError(
+            f"{operator.op} returns a view, and is not supported on the tpu device."
+        )
+    mirrors = _mirror(operator, values)
+    results = _call(operator, map_tensors(lambda each: mirrors.get(id(each), each), values))
+    sent = [
+        map_tensors(_send, result) if argument is None else values[argument]
+        for argument, result in zip(operator.returned, results, strict=True)
+    ]
+    for tensor in tensors_in([values[index] for index in operator.mutated(values)]):
+        if id(tensor) in mirrors:
+            _write_back(tensor, mirrors[id(tensor)])
+    count(operator, reason)
+    return operator.from_list(sent)

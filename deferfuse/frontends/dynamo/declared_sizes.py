@@ -1,0 +1,95 @@
+"""Tells the runtime which sizes vary, and holds calls to the bounds given to `mark_dynamic`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import symbolic_convert
+
+from deferfuse.frontends.dynamo import nodes
+from deferfuse.shapes import policy
+
+_MOST_SEEN = 4096
+
+
+def _allow_static(frame: Any, source: Any, axis: int) -> None:
+    """Dynamo makes sizes 0 and 1 static, and would then say that their mark was violated."""
+    for tracked in frame.output.tracked_fakes:
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None)
+        if tracked.source == source and constraints:
+            constraints[axis] = None
+
+
+class Bounds:
+    """The symbols that stand for the sizes of one Dynamo graph's inputs."""
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._bounds: dict[Any, int | None] = {}
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for node, tensor in zip(placeholders, inputs, strict=False):
+            example = node.meta.get("example_value")
+            if isinstance(example, torch.Tensor) and not example.is_nested:
+                for axis, size in enumerate(example.shape):
+                    self._add(size, self._bound(node, tensor, axis))
+
+    @staticmethod
+    def _bound(node: fx.Node, tensor: torch.Tensor, axis: int) -> int | None:
+        """A mark is on one tensor. For a larger one with no mark, Dynamo would just recompile."""
+        source = getattr(node, "_dynamo_source", None)
+        frame = getattr(symbolic_convert.tls, "current_tx", None)
+        if source is None or frame is None:
+            return None
+        name = source.name if isinstance(source.name, str) else source.name()
+        # Kept here, the bounds last as long as what that call of torch.compile returned.
+        declared = vars(frame.output.compiler_fn).setdefault("_deferfuse_bounds", {})
+        place = frame.f_code, name, axis
+        for marked in getattr(tensor, "_dynamo_dynamic_range", ()):
+            if marked.dim == axis:
+                declared[place] = marked.max if isinstance(marked.max, int) else None
+                if isinstance(marked.min, int) and marked.min <= tensor.shape[axis] <= 1:
+                    _allow_static(frame, source, axis)
+        bound: int | None = declared.get(place)
+        if bound is not None and tensor.shape[axis] > bound:
+            raise ValueError(
+                f"Dimension {axis} of {name} has size {tensor.shape[axis]}, over the bound of "
+                f"{bound} that mark_dynamic declared. Mark it with a larger `max`, or with none."
+            )
+        return bound
+
+    def _add(self, size: int | torch.SymInt, bound: int | None) -> None:
+        if isinstance(size, torch.SymInt):
+            if bound is None:
+                self._bounds.setdefault(size.node.expr, None)
+            elif size <= bound:  # This adds a guard, so a larger size comes back here.
+                self._bounds[size.node.expr] = bound
+
+    def announcer(self, graph: fx.Graph) -> Callable[[Sequence[Any]], None] | None:
+        """For an AOTAutograd graph with such sizes: a function to give each call's arguments."""
+        # For each symbol, the argument that is it or has it, and on which axis.
+        places: dict[Any, tuple[int, int | None]] = {}
+        for index, node in enumerate(graph.find_nodes(op="placeholder")):
+            example = node.meta.get("val")
+            sizes = [(None, example)] if isinstance(example, torch.SymInt) else []
+            for axis, size in [
+                *sizes,
+                *(each for it in nodes.results(node) for each in enumerate(it.shape)),
+            ]:
+                if isinstance(size, torch.SymInt) and size.node.expr in self._bounds:
+                    places.setdefault(size.node.expr, (index, axis))
+        bounds = [self._bounds[symbol] for symbol in places]
+        seen: set[tuple[int, ...]] = set()
+
+        def announce(arguments: Sequence[Any]) -> None:
+            sizes = tuple(
+                arguments[index] if axis is None else arguments[index].shape[axis]
+                for index, axis in places.values()
+            )
+            if sizes not in seen:
+                if len(seen) >= _MOST_SEEN:
+                    seen.clear()
+                seen.add(sizes)
+                for size, bound in zip(sizes, bounds, strict=True):
+                    policy.declare(size, bound)
+
+        return announce if places else None

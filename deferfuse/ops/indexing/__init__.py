@@ -1,0 +1,1 @@
+"""Ops that make, pick and move elements without computing with them."""

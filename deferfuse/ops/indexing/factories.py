@@ -1,0 +1,109 @@
+"""Ranges and other tensors that are made from numbers alone."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import dtypes
+from deferfuse.ops.dtypes import FLOAT64, INT32
+from deferfuse.ops.pointwise.division import divide
+from deferfuse.ops.registry import Shapes, aten, lowering, rewrite
+
+_BOUNDS = frozenset({"start", "end", "step"})
+
+
+@lowering(aten.arange.default, static=_BOUNDS, shape_only={"end"}, shapes=Shapes.CHEAP, pads=True)
+def count_up(end: None, *, result: ArrayType) -> Array:
+    return lax.iota(dtypes.computation_dtype(result.dtype), result.size)
+
+
+@lowering(
+    aten.arange.start,
+    aten.arange.start_step,
+    aten.range,
+    static=_BOUNDS,
+    shape_only={"end"},
+    shapes=Shapes.CHEAP,
+    pads=True,
+)
+def progression(start: float, end: None, *, step: float = 1, result: ArrayType) -> Array:
+    if not dtypes.is_inexact(result.dtype):
+        first, stride = (np.array(int(each)).astype(result.dtype) for each in (start, step))
+        return lax.iota(result.dtype, result.size) * stride + first
+    # The CPU works in float64. Counting from the element nearest 0 is as good, as nothing cancels.
+    nearest = round(-start / step)
+    origin = min(nearest, result.size - 1) if nearest > 0 else 0
+    counts = lax.iota(INT32 if result.size < 2**31 else dtypes.INT64, result.size) - origin
+    distances = counts.astype(dtypes.computation_dtype(result.dtype)) * float(step)
+    return distances + float(start + origin * step)
+
+
+@rewrite(aten.arange.start, aten.arange.start_step)
+def shifted_range(start: Any, end: Any, step: Any = 1, **options: Any) -> Any:
+    """The positions of a decoding step: only their count is static, and not where they start."""
+    whole = all(type(each) is int for each in (start, end, step))
+    if not whole or start == 0 or options.get("dtype") not in (None, torch.int64, torch.int32):
+        return NotImplemented
+    return aten.arange.start_step(0, end - start, step, **options).add_(start)
+
+
+def _evenly_spaced(start: Array, end: Array, count: int) -> Array:
+    if count == 1:
+        return start
+    index = lax.iota(dtypes.real_of(start.dtype), count)
+    step = divide(end - start, jnp.asarray(count - 1, start.dtype))
+    # Each half counts from its own end, so that both ends are exact.
+    return jnp.where(index < count // 2, start + step * index, end - step * (count - 1 - index))
+
+
+def _bounds(start: Array, end: Array, stored: np.dtype, computed: np.dtype) -> list[Array]:
+    return [dtypes.cast(dtypes.cast(each, stored), computed) for each in (start, end)]
+
+
+@lowering(aten.linspace, shapes=Shapes.CHEAP, pads=True)
+def linspace(start: Array, end: Array, steps: int, *, result: ArrayType) -> Array:
+    inexact = dtypes.is_inexact(result.dtype)
+    computed = dtypes.computation_dtype(result.dtype) if inexact else FLOAT64
+    first, last = _bounds(start, end, result.dtype, computed)
+    return _evenly_spaced(first, last, steps)
+
+
+@lowering(aten.logspace, pads=True)
+def logspace(start: Array, end: Array, steps: int, base: float, *, result: ArrayType) -> Array:
+    # A power magnifies the rounding of its exponent, so this is in float64, as on the CPU.
+    computed = dtypes.promote_pair(result.dtype, FLOAT64)
+    first, last = _bounds(start, end, result.dtype, computed)
+    return jnp.power(jnp.asarray(base, computed), _evenly_spaced(first, last, steps))
+
+
+@lowering(aten.eye, shapes=Shapes.CHEAP, pads=True)
+def eye(*sizes: int, result: ArrayType) -> Array:
+    rows, columns = (lax.broadcasted_iota(INT32, result.shape, axis) for axis in (0, 1))
+    return rows == columns
+
+
+def _row_runs(firsts: Array, lengths: Array, count: int) -> Array:
+    """The coordinates of `count` elements, which form one run of columns in each row."""
+    rows = jnp.repeat(lax.iota(INT32, lengths.size), lengths, total_repeat_length=count)
+    shifts = firsts - (jnp.cumsum(lengths, dtype=INT32) - lengths)
+    return jnp.stack([rows, lax.iota(INT32, count) + shifts[rows]])
+
+
+def _diagonal_columns(rows: int, columns: int, offset: int) -> Array:
+    return jnp.clip(lax.iota(INT32, rows) + min(max(offset, -rows), columns), 0, columns)
+
+
+@lowering(aten.tril_indices, pads=True)
+def lower_triangle_indices(rows: int, columns: int, offset: int, *, result: ArrayType) -> Array:
+    lengths = _diagonal_columns(rows, columns, offset + 1)
+    return _row_runs(jnp.zeros_like(lengths), lengths, result.shape[1])
+
+
+@lowering(aten.triu_indices, pads=True)
+def upper_triangle_indices(rows: int, columns: int, offset: int, *, result: ArrayType) -> Array:
+    firsts = _diagonal_columns(rows, columns, offset)
+    return _row_runs(firsts, columns - firsts, result.shape[1])

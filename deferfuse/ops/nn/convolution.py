@@ -1,0 +1,132 @@
+"""Convolutions, their gradients, and the patches that they read."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops.dtypes import cast, widen
+from deferfuse.ops.nn.convolution_forms import Convolution
+from deferfuse.ops.nn.resampling import Taps, resample, resample_backward
+from deferfuse.ops.nn.spatial import Sizes, per_axis
+from deferfuse.ops.registry import Shapes, aten, lowering
+
+
+def _describe(
+    image: Sizes, output: Sizes, weight: Array, steps: list[list[int]], groups: int, precision: str
+) -> Convolution:
+    """`steps` are the stride, the padding and the dilation."""
+    stride, padding, dilation = (per_axis(each, weight.ndim - 2) for each in steps)
+    sizes = image[2:], output[2:], weight.shape[2:]
+    return Convolution(*sizes, stride, padding, dilation, groups, precision)
+
+
+def _apply(maps: Convolution, weight: Array, name: str, *operands: Array) -> Array:
+    on_cpu, elsewhere = (
+        getattr(maps.for_cpu(weight, operands[0].shape[0]), name),
+        getattr(maps, name),
+    )
+    result: Array = lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)
+    return result
+
+
+@lowering(
+    aten.convolution,
+    aten._convolution.default,
+    limits={"tpu": [torch.int64]},
+    shapes=Shapes.CONVOLUTION,
+    pads=True,
+)
+def convolution(
+    source: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    *cudnn_flags: bool,
+    result: ArrayType,
+    precision: str,
+) -> Array:
+    if source.size and weight.size:
+        shapes = (result.shape, source.shape) if transposed else (source.shape, result.shape)
+        maps = _describe(*shapes, weight, [stride, padding, dilation], groups, precision)
+        output = _apply(maps, weight, "images" if transposed else "outputs", source, weight)
+    else:
+        output = jnp.zeros(result.shape, result.dtype)
+    if bias is None:
+        return output
+    return output + cast(bias, output.dtype).reshape(-1, *[1] * (output.ndim - 2))
+
+
+@lowering(aten.convolution_backward, shapes=Shapes.CONVOLUTION | Shapes.UNCHECKED, pads=True)
+def convolution_backward(
+    gradient: Array,
+    source: Array,
+    weight: Array,
+    bias_sizes: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: list[bool],
+    *,
+    precision: str,
+) -> tuple[Array | None, Array | None, Array]:
+    of_bias = jnp.sum(widen(gradient), (0, *range(2, gradient.ndim)))
+    if not (source.size and gradient.size):
+        return jnp.zeros_like(source), jnp.zeros_like(weight), of_bias
+    image, output = (gradient, source) if transposed else (source, gradient)
+    steps = [stride, padding, dilation]
+    maps = _describe(image.shape, output.shape, weight, steps, groups, precision)
+    to_source = "outputs" if transposed else "images"
+    return (
+        _apply(maps, weight, to_source, gradient, weight) if wanted[0] else None,
+        _apply(maps, weight, "weights", image, output) if wanted[1] else None,
+        of_bias,
+    )
+
+
+@lowering(aten.conv_tbc, limits={"tpu": [torch.int64]}, pads=True)
+def conv_tbc(
+    source: Array, weight: Array, bias: Array, padding: int, *, result: ArrayType, precision: str
+) -> Array:
+    """A convolution of (time, batch, channel) data with a (time, in, out) weight."""
+    sizes = source.shape[:1], result.shape[:1], weight.shape[:1]
+    maps = Convolution(*sizes, (1,), (padding,), (1,), 1, precision)
+    output = maps.outputs(source.transpose(1, 2, 0), weight.transpose(2, 1, 0))
+    return output.transpose(2, 0, 1) + widen(bias)
+
+
+def _patch_taps(sizes: Sequence[int], *window: list[int]) -> list[Taps]:
+    """For each axis, the input position of every pair of a kernel element and a window."""
+    taps = []
+    for size, kernel, dilation, padding, stride in zip(sizes, *window, strict=True):
+        starts = np.arange(-padding, size + padding - dilation * (kernel - 1), stride)
+        positions = (np.arange(kernel)[:, None] * dilation + starts).reshape(-1, 1)
+        inside = (positions >= 0) & (positions < size)
+        taps.append(Taps(np.clip(positions, 0, size - 1), np.ones(positions.shape), inside))
+    return taps
+
+
+@lowering(aten.im2col, shapes=Shapes.CHEAP, pads=True)
+def im2col(source: Array, kernel: list[int], *window: list[int]) -> Array:
+    patches = resample(source, _patch_taps(source.shape[-2:], kernel, *window))
+    rows, columns = np.floor_divide(patches.shape[-2:], kernel)
+    return patches.reshape(-1, kernel[0], rows, kernel[1], columns).swapaxes(2, 3)
+
+
+@lowering(aten.col2im, shapes=Shapes.CHEAP, pads=True)
+def col2im(patches: Array, sizes: list[int], kernel: list[int], *window: list[int]) -> Array:
+    taps = _patch_taps(sizes, kernel, *window)
+    height, width = (len(each.positions) for each in taps)
+    patches = widen(patches).reshape(-1, *kernel, height // kernel[0], width // kernel[1])
+    return resample_backward(patches.swapaxes(2, 3).reshape(-1, height, width), taps, sizes)

@@ -1,1 +1,0 @@
-"""Runs lowerings on arrays that are padded to a bound, with true sizes known only at run time."""

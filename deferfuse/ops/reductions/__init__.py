@@ -1,0 +1,1 @@
+"""Ops that combine, order or search the elements along an axis."""

@@ -1,0 +1,136 @@
+"""Sorting and order statistics. NaN is the largest value, and equal elements keep their order."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from deferfuse.ops import dtypes
+from deferfuse.ops.indexing.selections import elements_along, index_dtype, positions_along
+from deferfuse.ops.reductions import ordinals
+from deferfuse.ops.registry import Shapes, aten, lowering
+from deferfuse.ops.sizes import axis_of
+from deferfuse.shapes.symbols import is_symbolic
+
+Pair = tuple[Array, Array]
+
+# Below this many elements, the quicker forms for the CPU are not worth their longer compiles.
+_MANY = 2048
+
+
+def _has_many(array: Array) -> bool:
+    """Padded executables keep to the plain forms, which never branch."""
+    return not is_symbolic(array.size) and array.size >= _MANY
+
+
+def _sort_with_positions(array: Array, axis: int) -> Pair:
+    return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
+
+
+def _sort_by_ordinals(array: Array, axis: int) -> Pair:
+    order = ordinals.ascending_order(array, axis)
+    return elements_along(array, axis, order), order
+
+
+def _ascending(array: Array, axis: int) -> Pair:
+    array = jnp.atleast_1d(array)
+    if (array.dtype.itemsize > 4 and not _has_many(array)) or array.shape[axis] > ordinals.LONGEST:
+        return _sort_with_positions(array, axis)
+    ordered: Pair = lax.platform_dependent(
+        cpu=partial(_sort_by_ordinals, array, axis),
+        default=partial(_sort_with_positions, array, axis),
+    )
+    return ordered
+
+
+@lowering(aten.sort.default, shapes=Shapes.COPIED, pads=True)
+def sort(array: Array, dim: int, descending: bool) -> Pair:
+    array, axis = jnp.atleast_1d(array), axis_of(array, dim)
+    if not descending:
+        return _ascending(array, axis)
+    values, order = _ascending(lax.rev(array, [axis]), axis)
+    return lax.rev(values, [axis]), array.shape[axis] - 1 - lax.rev(order, [axis])
+
+
+@lowering(aten.sort.stable, shapes=Shapes.COPIED, pads=True)
+def stable_sort(array: Array, *, stable: bool | None, dim: int, descending: bool) -> Pair:
+    return sort(array, dim, descending)
+
+
+def _largest_positions(keys: Array, count: int) -> Array:
+    def plain() -> Array:
+        return lax.top_k(keys, count)[1]
+
+    if keys.dtype == dtypes.FLOAT32 or not _has_many(keys) or not 0 < 2 * count <= keys.shape[-1]:
+        return plain()
+    positions: Array = lax.platform_dependent(
+        cpu=partial(ordinals.largest_positions, keys, count), default=plain
+    )
+    return positions
+
+
+@lowering(aten.topk, shapes=Shapes.COPIED, pads=True)
+def topk(array: Array, count: int, dim: int, largest: bool, ordered: bool) -> Pair:
+    array, axis = jnp.atleast_1d(array), axis_of(array, dim)
+    keys = dtypes.widen(jnp.moveaxis(array, axis, -1))
+    if dtypes.is_floating(keys.dtype):
+        # XLA orders a NaN by its sign, and the NaN of 0 / 0 is negative on x86.
+        keys = jnp.where(jnp.isnan(keys), jnp.nan, keys)
+        keys = keys if largest else -keys
+    elif not largest:
+        keys = ~keys
+    order = jnp.moveaxis(_largest_positions(keys, count), -1, axis)
+    return elements_along(array, axis, order), order
+
+
+def _at_rank(ordered: Pair, axis: int, rank: Array) -> Pair:
+    return elements_along(ordered[0], axis, rank), elements_along(ordered[1], axis, rank)
+
+
+@lowering(aten.kthvalue, pads=True)
+def kthvalue(array: Array, rank: int, dim: int, keepdim: bool) -> Pair:
+    axis = axis_of(array, dim)
+    values, order = _ascending(array, axis)
+    return lax.index_in_dim(values, rank - 1, axis), lax.index_in_dim(order, rank - 1, axis)
+
+
+def _middle(array: Array, dim: int, skips_nans: bool) -> Pair:
+    axis = axis_of(array, dim)
+    ordered = _ascending(array, axis)
+    size = ordered[0].shape[axis]
+    numbers = jnp.sum(~jnp.isnan(ordered[0]), axis, index_dtype(size), keepdims=True)
+    if skips_nans:
+        rank = (jnp.where(numbers == 0, size, numbers) - 1) >> 1
+    else:
+        rank = jnp.where(numbers < size, numbers, (size - 1) // 2)
+    return _at_rank(ordered, axis, rank)
+
+
+def _middle_of_all(array: Array, skips_nans: bool) -> Array:
+    if array.size:
+        return _middle(array.ravel(), 0, skips_nans)[0]
+    if dtypes.is_floating(array.dtype):
+        return jnp.asarray(jnp.nan, array.dtype)
+    # What the CPU's conversion makes of a NaN.
+    return jnp.asarray(jnp.iinfo(array.dtype).min if array.dtype.itemsize >= 4 else 0, array.dtype)
+
+
+@lowering(aten.median, pads=True)
+def median(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
+    return _middle_of_all(array, False) if dim is None else _middle(array, dim, False)
+
+
+@lowering(aten.nanmedian, pads=True)
+def nanmedian(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
+    return _middle_of_all(array, True) if dim is None else _middle(array, dim, True)
+
+
+@lowering(aten.mode, pads=True)
+def mode(array: Array, dim: int, keepdim: bool) -> Pair:
+    axis = axis_of(array, dim)
+    ordered = _ascending(array, axis)
+    positions = positions_along(ordered[0].shape, axis)
+    starts_run = ordered[0] != jnp.roll(ordered[0], 1, axis)
+    run_lengths = positions - lax.cummax(jnp.where(starts_run, positions, 0), axis)
+    end_of_longest = lax.argmax(run_lengths, axis, positions.dtype)
+    return _at_rank(ordered, axis, jnp.expand_dims(end_of_longest, axis))

@@ -1,0 +1,1 @@
+"""Ops over whole lists of tensors, and across ranks."""

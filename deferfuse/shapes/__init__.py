@@ -1,0 +1,1 @@
+"""Sizes that vary: finds them, chooses their bounds, and runs programs padded."""

@@ -1,0 +1,39 @@
+"""A program's numbers at other lengths, where compiled graphs have said what those would be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deferfuse.graph.program import Program
+from deferfuse.shapes.forms import Form
+
+
+def _varying_values(program: Program) -> set[int]:
+    varying = set()
+    for node in program.nodes:
+        plan = node.plan
+        for twin, _ in node.twins:
+            for operand, read in zip(node.operands, plan.reads, strict=True):
+                if twin.storages[read] != plan.storages[read]:
+                    varying.add(operand)
+            types = zip(node.values, plan.result_types, twin.result_types, strict=True)
+            varying.update(value for value, ours, theirs in types if ours != theirs)
+    return varying
+
+
+def at_known_lengths(program: Program, forms: Sequence[Form]) -> list[np.ndarray]:
+    """Nothing if there are no twins, or if an op that has none works on what varies."""
+    count = min((len(node.twins) for node in program.nodes if node.twins), default=0)
+    varying = _varying_values(program) if count else set()
+    if any(varying & {*node.operands, *node.values} for node in program.nodes if not node.twins):
+        return []
+    found = []
+    for index in range(count):
+        outlines = [
+            (Form.of(*node.twins[index]) if node.twins else form).outline
+            for node, form in zip(program.nodes, forms, strict=True)
+        ]
+        pairs = zip(outlines, forms, strict=True)
+        if all(outline.structure == form.outline.structure for outline, form in pairs):
+            found.append(np.concatenate([outline.numbers for outline in outlines]))
+    return found

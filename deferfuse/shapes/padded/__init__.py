@@ -1,0 +1,1 @@
+"""Runs lowerings on arrays that are padded to a bound."""

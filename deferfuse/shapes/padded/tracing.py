@@ -1,0 +1,231 @@
+"""Runs a bounded program's lowerings: each is traced with symbolic sizes, then run padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from deferfuse.graph.arrays import ArrayType, View
+from deferfuse.graph.plan import Size, Step
+from deferfuse.graph.program import Program
+from deferfuse.graph.region import Node
+from deferfuse.ops import views
+from deferfuse.ops.registry import OpSpec
+from deferfuse.ops.tracing import PlanRun, ProgramFunction
+from deferfuse.shapes import symbols
+from deferfuse.shapes.forms import Access, Form, map_parts
+from deferfuse.shapes.padded import (
+    mixing,  # noqa: F401  They add rules.
+    moving,  # noqa: F401  They add rules.
+)
+from deferfuse.shapes.padded.arrays import (
+    Extents,
+    Padded,
+    Unsupported,
+    broadcast,
+    transposed,
+    varies,
+)
+from deferfuse.shapes.padded.primitives import evaluate, plain
+
+_MOST_SCORES = 2**28
+
+
+class Unboundable(Exception):
+    """The program must be compiled for its exact sizes."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A start that is an input, by its position among the program's sizes."""
+
+    position: int
+
+
+def _numbers_of(access: Access) -> tuple[Any, ...]:
+    return *access.shape, *access.frame, *access.counts, *access.starts, *access.steps
+
+
+class _PaddedRun(PlanRun):
+    """Its storages are padded, and its views are accesses whose numbers may be symbolic."""
+
+    def __init__(
+        self,
+        form: Form,
+        reads: Sequence[Any],
+        words: Sequence[Array],
+        sizes: Sequence[Array],
+        extents: Extents,
+    ) -> None:
+        super().__init__(form.plan, (), reads, words)
+        self.values: list[Any] = [
+            each if isinstance(each, Padded) else kind
+            for each, kind in zip(self.storages, form.storages, strict=True)
+        ]
+        self._sizes, self._extents = sizes, extents
+        self._operands: dict[int, Array] = {}
+
+    def whole(self, storage: int) -> Padded:
+        base = self.values[storage]
+        if isinstance(base, ArrayType):
+            return broadcast(plain(jnp.zeros((), base.dtype)), base.shape, ())
+        return cast(Padded, base)
+
+    def _is_fixed(self, access: Access) -> bool:
+        if not varies((*_numbers_of(access), *self.values[access.storage].shape)):
+            return True
+        if 0 not in access.shape and (not access.regular or varies(access.steps)):
+            raise Unsupported("it takes a view that is no slice")
+        return False
+
+    def _fixed_base(self, access: Access) -> Array | ArrayType:
+        base = self.values[access.storage]
+        return base if isinstance(base, ArrayType) else self._extents.full(base).array
+
+    def _starts(self, access: Access) -> list[Any]:
+        return [
+            self._sizes[each.position] if isinstance(each, Place) else each
+            for each in access.starts
+        ]
+
+    def _read(self, access: Access) -> Padded:
+        if self._is_fixed(access):
+            return plain(views.read(self._fixed_base(access), access, access.offset))
+        if 0 in access.shape:
+            return broadcast(plain(jnp.zeros((), access.dtype)), access.shape, ())
+        value = self.whole(access.storage)
+        if access.frame:
+            value = self._extents.reshape(value, access.frame)
+            windows = zip(self._starts(access), access.counts, access.steps, strict=True)
+            for axis, window in enumerate(windows):
+                value = self._extents.window(value, axis, *window)
+        value = self._extents.reshape(value, [access.shape[axis] for axis in access.order])
+        value = transposed(value, np.argsort(access.order).tolist())
+        value = broadcast(value, access.shape, sorted(access.order))
+        return replace(value, array=views.apply_signs(value.array, access))
+
+    def _write(self, access: Access, value: Padded) -> None:
+        extents = self._extents
+        if self._is_fixed(access):
+            array = extents.full(value).array
+            self.values[access.storage] = plain(
+                views.write(self._fixed_base(access), access, access.offset, array)
+            )
+            return
+        if 0 in access.shape:
+            return
+        axes = sorted(access.order)
+        value = replace(value, array=views.apply_signs(value.array, access))
+        value = extents.reshape(value, [access.shape[axis] for axis in axes])
+        value = transposed(value, [axes.index(axis) for axis in access.order])
+        if access.frame:
+            base = extents.reshape(self.whole(access.storage), access.frame)
+            value = extents.reshape(value, access.counts)
+            value = extents.updated(base, value, self._starts(access), access.steps)
+        self.values[access.storage] = extents.reshape(value, self.values[access.storage].shape)
+
+    def read(self, view: View) -> Array:
+        return self._operands[id(view)]
+
+    def _check_scores(self, jaxpr: Any) -> None:
+        """Padded attention has neither the kernel nor passes, and so holds all its scores."""
+        shapes = (each.aval.shape for equation in jaxpr.eqns for each in equation.outvars)
+        if max(map(self._extents.room, shapes)) > _MOST_SCORES:
+            raise Unsupported("its scores would take too much memory")
+
+    def run(self, step: Step, index: int) -> None:
+        sources = cast(list[Access], list(step.sources()))
+        operands = list(map(self._read, sources))
+        numbers: list[Any] = []
+
+        def note(part: Any) -> None:
+            if isinstance(part, View | ArrayType | Size):
+                numbers.extend([part.value] if isinstance(part, Size) else part.shape)
+
+        def compute(*arrays: Array) -> tuple[list[Array | None], list[Array]]:
+            self._operands = dict(zip(map(id, sources), arrays, strict=True))
+            self.failures = []
+            return self.compute(step, index), self.failures
+
+        map_parts(step, note)
+        earlier, rule = self.failures, cast(OpSpec, step.rule)
+        if not varies(numbers):
+            arrays = [self._extents.full(each).array for each in operands]
+            results, failures = jax.tree.map(plain, compute(*arrays))
+        elif rule.fuses or rule.pads:
+            types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in sources]
+            closed, shapes = jax.make_jaxpr(compute, return_shape=True)(*types)
+            if rule.quadratic:
+                self._check_scores(closed.jaxpr)
+            values = evaluate(self._extents, closed, operands)
+            results, failures = jax.tree.unflatten(jax.tree.structure(shapes), values)
+        else:
+            raise Unsupported("its lowering needs exact sizes")
+        self.failures = earlier + [each.array for each in failures]
+        for view, result in zip(step.destinations, results, strict=False):
+            if result is not None:
+                self._write(cast(Access, view), result)
+
+
+class _FormFunction:
+    """As a plan's function: traced once for a stack of equal layers."""
+
+    def __init__(self, form: Form, bounds: dict[str, int], sizes: list[Array]) -> None:
+        self.meanings: list[tuple[str, str]] = []
+
+        def run(sizes: list[Array], reads: list[Any], words: list[Array]) -> Any:
+            extents = Extents(bounds, dict(zip(bounds, sizes, strict=False)))
+            state = _PaddedRun(form, reads, words, sizes, extents)
+            for index, step in enumerate(form.steps):
+                state.run(step, index)
+            self.meanings = state.meanings
+            return [state.whole(storage) for storage in form.plan.results], state.failures
+
+        self.call = jax.tree_util.Partial(jax.jit(run, inline=True), sizes)
+
+
+def symbolic_values(program: Program) -> list[Any]:
+    """The value of each of the program's size rules: a symbolic dimension, or a Place."""
+    bounds = program.bounds
+    assert bounds is not None
+    dimensions = symbols.make(bounds.ranges)
+    places = map(Place, range(len(dimensions), bounds.word_count))
+    return bounds.rules.evaluate([*dimensions, *places])
+
+
+class PaddedFunction(ProgramFunction):
+    def enter(self, inputs: dict[int, Array], words: dict[int, Array]) -> dict[int, Any]:
+        program, bounds = self.program, self.program.bounds
+        assert bounds is not None
+        sizes = [words[word.position] for word in program.size_words]
+        limits = {name: high for name, (_, high) in bounds.ranges.items()}
+        self._extents = Extents(limits, dict(zip(limits, sizes, strict=False)))
+        values, shared = symbolic_values(program), {}
+        self._by_node = {}
+        for node, form, numbers in zip(
+            program.nodes, bounds.forms, bounds.numbers_by_node(values), strict=True
+        ):
+            identity = form.outline.structure, numbers
+            if identity not in shared:
+                shared[identity] = _FormFunction(form.with_numbers(numbers), limits, sizes)
+            self._by_node[id(node)] = shared[identity]
+        types = bounds.edges(program, values)
+        return {
+            operand: Padded.compact(array, types[operand].shape)
+            for operand, array in inputs.items()
+        }
+
+    def function_of(self, node: Node) -> Any:
+        return self._by_node[id(node)]
+
+    def refusal(self, node: Node, error: Exception) -> Exception:
+        reason = str(error) if isinstance(error, Unsupported) else "its lowering needs exact sizes"
+        return Unboundable(f"{node.plan.name} at {node.plan.line} cannot be bounded, as {reason}")
+
+    def leave(self, value: Any) -> Array:
+        array: Array = self._extents.compacted(value, range(len(value.axes))).array
+        return array

@@ -1,0 +1,204 @@
+"""A model of how one family's sizes vary, and the recipes that launch it padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from deferfuse.cache.key import CacheKey
+from deferfuse.graph.arrays import ArrayType, Sizes
+from deferfuse.graph.fingerprint import fingerprint
+from deferfuse.graph.program import Program
+from deferfuse.graph.region import Graph, Region, pack
+from deferfuse.liveness.analysis import donations_between
+from deferfuse.runtime.building import options_key
+from deferfuse.runtime.recipes import Recipe
+from deferfuse.shapes import symbols
+from deferfuse.shapes.bounds import Bounds
+from deferfuse.shapes.forms import Form
+from deferfuse.shapes.ladder import Ladder
+from deferfuse.shapes.padded.tracing import Unboundable, symbolic_values
+from deferfuse.shapes.rules import SLACK, SizeRules
+
+# Padding is worth a tighter bound only in a program that makes this much.
+_COSTLY_BYTES = 2**24
+# If an op cannot serve the very shortest lengths, it is next tried from this one up.
+_SHORT = 8
+
+
+class Sighting(NamedTuple):
+    """A program at one size."""
+
+    region: Region
+    graph: Graph
+    program: Program
+    forms: list[Form]
+    structure: int
+    roles: np.ndarray
+    numbers: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What all sizes under one set of bounds share."""
+
+    bounds: Bounds
+    inputs: list[ArrayType]
+    outputs: list[ArrayType]
+    donations: dict[int, int]
+    dimensions: int
+
+
+class Model:
+    def __init__(
+        self, rules: SizeRules, observed: Sequence[np.ndarray], hints: dict[int, Ladder]
+    ) -> None:
+        self.rules = rules
+        self.refusal = ""
+        self._ladders: list[Ladder] = []
+        self._margins: list[int] = []  # how far each symbol is beyond the length that was declared
+        self._smallest = []
+        lowest = []
+        for symbol in rules.symbols:
+            sizes = [int(numbers[rules.witnesses[symbol]]) for numbers in observed]
+            shifts = rules.shifts_of(symbol)
+            hinted = [shift for shift in shifts if sizes[0] + shift in hints and shift <= 0]
+            ladder = hints[sizes[0] + hinted[0]] if hinted else Ladder()
+            self._ladders.append(ladder)
+            self._margins.append(-hinted[0] if ladder.declared else 0)
+            if not ladder.declared and len(sizes) > 1:
+                ladder.bound_for(max(sizes))
+            self._smallest.append(min(sizes))
+            lowest.append(2 - min(shifts, default=0))
+        self._lowest = tuple(lowest)
+        self._retries = 2
+        self._layouts: dict[tuple[Sizes, Sizes], _Layout] = {}
+
+    @property
+    def is_declared(self) -> bool:
+        return all(ladder.declared for ladder in self._ladders)
+
+    def start_of_growth(self, observed: Sequence[np.ndarray]) -> int | None:
+        """If each run appends to what the last one made, as in generation: the first length."""
+        for symbol, ladder in zip(self.rules.symbols, self._ladders, strict=True):
+            sizes = [int(numbers[self.rules.witnesses[symbol]]) for numbers in observed]
+            steps = set(np.diff(sizes).tolist())
+            shifts = self.rules.shifts_of(symbol)
+            if len(steps) == 1 and -SLACK <= min(steps) < 0 and min(steps) in shifts:
+                ladder.expect_growth()
+                return sizes[-1] + min(steps)
+        return None
+
+    def limits(self, sizes: Sequence[int]) -> tuple[Sizes, Sizes]:
+        """The lowest and the highest value of each symbol, for an executable that serves these."""
+        ladders = zip(self._ladders, sizes, self._margins, strict=False)
+        return self._lowest, tuple(
+            each.bound_for(size - margin) + margin for each, size, margin in ladders
+        )
+
+    def refuse(self, recipe: "BoundedRecipe", error: Exception) -> None:
+        """An op may only need to know that a length is not tiny, as the top five of it do."""
+        if recipe.limits[0] == self._lowest:
+            pairs = list(zip(self._lowest, self._smallest, strict=True))
+            modest = tuple(max(low, min(seen, _SHORT)) for low, seen in pairs)
+            if self._retries and self._lowest != tuple(self._smallest):
+                self._retries -= 1
+                self._lowest = modest if modest != self._lowest else tuple(self._smallest)
+            else:
+                is_named = isinstance(error, Unboundable)
+                self.refusal = (
+                    str(error) if is_named else f"it could not be compiled padded: {error}"
+                )
+
+    def _layout(self, sighting: Sighting, limits: tuple[Sizes, Sizes]) -> _Layout:
+        bounds, program = Bounds(self.rules, *limits, sighting.forms), sighting.program
+        highest = {name: high for name, (_, high) in bounds.ranges.items()}
+        values = [
+            symbols.padded(each, highest) if symbols.is_symbolic(each) else 0
+            for each in symbolic_values(replace(program, bounds=bounds))
+        ]
+        types = bounds.edges(program, values)
+        inputs, outputs = (
+            {each: types[each] for each in edge} for edge in (program.inputs, program.outputs)
+        )
+        donations = donations_between(program.nodes, inputs, outputs, sighting.graph.consumed)
+        dimensions = fingerprint((self.rules.description(), limits, donations))
+        return _Layout(bounds, list(inputs.values()), list(outputs.values()), donations, dimensions)
+
+    def recipe_for(self, sighting: Sighting) -> "BoundedRecipe | None":
+        sizes = self.rules.solve(sighting.numbers)
+        if self.refusal or sizes is None:
+            return None
+        self._smallest = list(map(min, self._smallest, sizes))
+        self._lowest = tuple(map(min, self._lowest, sizes))
+        limits = self.limits(sizes)
+        if limits not in self._layouts:
+            self._layouts[limits] = self._layout(sighting, limits)
+        return BoundedRecipe(self, sighting, sizes, limits, self._layouts[limits])
+
+    def lengths(self, sizes: Sequence[int]) -> dict[int, Ladder]:
+        """The lengths that follow a symbol closely."""
+        return {
+            size + shift: ladder
+            for symbol, size, ladder in zip(self.rules.symbols, sizes, self._ladders, strict=False)
+            for shift in self.rules.shifts_of(symbol)
+        }
+
+    def note_costly_launch(self, sizes: Sequence[int], highest: Sizes) -> None:
+        for ladder, size, bound in zip(self._ladders, sizes, highest, strict=False):
+            ladder.note_costly_launch(size, bound)
+
+
+class BoundedRecipe(Recipe):
+    """Its program's inputs and outputs have their padded types."""
+
+    def __init__(
+        self,
+        model: Model,
+        sighting: Sighting,
+        sizes: list[int],
+        limits: tuple[Sizes, Sizes],
+        layout: _Layout,
+    ) -> None:
+        self.exact = exact = sighting.program
+        program = replace(
+            exact,
+            inputs=dict(zip(exact.inputs, layout.inputs, strict=True)),
+            outputs=dict(zip(exact.outputs, layout.outputs, strict=True)),
+            donations=layout.donations,
+            bounds=layout.bounds,
+        )
+        key = CacheKey(
+            sighting.structure, fingerprint((layout.dimensions, exact.options)), options_key()
+        )
+        super().__init__(sighting.region, sighting.graph, program, key)
+        self.model, self.limits, self._sizes = model, limits, sizes
+        self.is_plain = self.has_settled = False
+        self.sizes = pack(sizes)
+        pairs = zip(self.places, exact.outputs.values(), layout.outputs, strict=False)
+        # The true shape of each padded result, by its place.
+        self.true_shapes = {
+            place: true.shape
+            for place, true, padded in pairs
+            if true != padded and place not in self.unwanted
+        }
+        made = sum(kind.nbytes for node in exact.nodes for kind in node.plan.result_types)
+        self._is_costly = made >= _COSTLY_BYTES
+
+    def accepts(self, offsets: bytes) -> bool:
+        return False
+
+    def is_current(self) -> bool:
+        is_retired = self.has_settled or self.model.refusal
+        return not is_retired and self.model.limits(self._sizes) == self.limits
+
+    def lengths_of(self, place: int) -> dict[int, Ladder]:
+        """The varying lengths of one result."""
+        lengths = self.model.lengths(self._sizes) if place in self.true_shapes else {}
+        shape = self.true_shapes.get(place, ())
+        return {size: each for size, each in lengths.items() if any(at % size == 0 for at in shape)}
+
+    def note_launch(self) -> None:
+        if self._is_costly:
+            self.model.note_costly_launch(self._sizes, self.limits[1])

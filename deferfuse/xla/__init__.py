@@ -1,1 +1,0 @@
-"""PjRt: the client, compiling and buffers. The only user of private jax and jaxlib names."""
