@@ -104,6 +104,7 @@ class Contender:
 
 _REDUCE_OVERHEAD = {"wrap": partial(torch.compile, mode="reduce-overhead"), "fused_optimizer": True}
 _BACKEND = {"wrap": partial(torch.compile, backend="tpu")}
+_IN_BLOCKS = ("chain", "mlp", "gpt", "bert")
 _TRAINING = tuple(name for name, workload in WORKLOADS.items() if workload.trains)
 
 CONTENDERS = {
@@ -118,7 +119,7 @@ CONTENDERS = {
         is_deferfuse=True,
         has_cache=True,
     ),
-    "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=("chain", "mlp")),
+    "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=_IN_BLOCKS),
     "bare": Contender("Bare launches", partial(_by_hand, True), only=("tiny",)),
     "ceiling": Contender("jax.jit by hand", partial(_by_hand, False)),
     "compile": Contender("torch.compile", partial(_native, wrap=torch.compile), has_cache=True),

@@ -61,8 +61,12 @@ def judge(results: Results, platform: str) -> list[Verdict]:
     verdicts += ratio("speed against native eager", "gpt2", "native", "fused", at_least=1.3)
     if on_cpu:
         verdicts += ratio(
-            "defer_and_fuse()'s speed against native eager", "chain", "native", "block", at_least=3
+            "defer_and_fuse()'s speed against native eager", "chain", "native", "block", at_least=8
         )
+        for name in ("mlp", "gpt", "bert"):
+            verdicts += ratio(
+                "defer_and_fuse()'s time against the device's", name, "block", "fused", at_most=1.3
+            )
     else:
         verdicts += ratio("speed against torch.compile", "gpt", "compile", "fused", at_least=1)
     for name in _ON_THE_DEVICE:

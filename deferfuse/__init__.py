@@ -5,11 +5,11 @@ from deferfuse import tpu as _tpu
 from deferfuse.diagnostics.inspection import (
     compile_for,
     explain,
-    no_recompile,
     reset_stats,
     stablehlo,
     stats,
 )
+from deferfuse.diagnostics.scopes import exact_shapes, no_recompile
 from deferfuse.errors import (
     CacheWarning,
     CompileError,
@@ -19,8 +19,8 @@ from deferfuse.errors import (
     RecompileError,
     RecompileWarning,
 )
-from deferfuse.record.block import defer_and_fuse
-from deferfuse.record.exact_shapes import exact_shapes
+from deferfuse.frontends.block.scope import defer_and_fuse
+from deferfuse.record import native as _native
 
 __all__ = [
     "CacheWarning",
@@ -40,5 +40,6 @@ __all__ = [
     "stats",
 ]
 
+_native.load()
 _tpu._register()
 _integrations.install()

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from deferfuse.errors import ConfigurationError
 
+DEVICE_NAME = "tpu"  # on every platform
+BACKEND_NAME = "tpu_dist"
 PLATFORMS = ("tpu", "cuda", "cpu")
 CHOSEN_CHIPS = ("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")
 _TRUE = ("1", "true", "t", "yes", "y", "on")

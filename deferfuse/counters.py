@@ -21,5 +21,5 @@ class Stats:
     materializations: dict[str, int] = field(default_factory=lambda: defaultdict(int))
 
 
-# Tapes count their own ops, so `recorded_ops` here is only a correction to their counts.
+# Tapes count their own ops, so `recorded_ops` here is only what `reset_stats` took off.
 counters = Stats()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.shapes.policy import dynamism
+from deferfuse.shapes.policy import size_policy
 
 pytest_plugins = ["tests.on_tpu"]
 
@@ -18,7 +18,7 @@ def fresh_start():
     torch.manual_seed(0)
     torch.tpu.synchronize()
     deferfuse.reset_stats()
-    dynamism.forget()  # or what one test compiles would depend on the sizes in others
+    size_policy.forget()  # or what one test compiles would depend on the sizes in others
 
 
 @pytest.fixture(params=MODES)

@@ -14,7 +14,7 @@ from deferfuse.cli import scripts
 from deferfuse.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from deferfuse.diagnostics.survey import Sighting, Survey
+    from deferfuse.diagnostics.survey import Survey, SurveyedGraph
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -51,31 +51,31 @@ class Row:
     problem: str | None
 
 
-def _row(target: str, sighting: "Sighting", limit: float, tier: Tier | None) -> Row:
+def _row(target: str, graph: "SurveyedGraph", limit: float, tier: Tier | None) -> Row:
     from deferfuse.diagnostics import target_reports
     from deferfuse.runtime import building
 
-    program, wanted = sighting.program, ("executable",) if tier else ()
-    verdict = target_reports.judge(target, program, wanted, limit)
-    if verdict.answer.error is not None and sighting.exact is not None:
-        program = sighting.exact
-        verdict = target_reports.judge(target, program, wanted, limit)
-    answer, key = verdict.answer, target_reports.key_on(target, program, sighting.key)
-    peak, problem = answer.hbm_bytes + sighting.other_bytes, None
-    if verdict.is_refused:
-        problem = target_reports.refusal(target, program, verdict, limit)
+    program, wanted = graph.program, ("executable",) if tier else ()
+    outcome = target_reports.judge(target, program, wanted, limit)
+    if outcome.answer.error is not None and graph.exact is not None:
+        program = graph.exact
+        outcome = target_reports.judge(target, program, wanted, limit)
+    answer, key = outcome.answer, target_reports.key_on(target, program, graph.key)
+    peak, problem = answer.hbm_bytes + graph.other_bytes, None
+    if outcome.is_refused:
+        problem = target_reports.refusal(target, program, outcome, limit)
     elif answer.out_of_hbm or peak > target_reports.capacity(target):
-        problem = target_reports.shortage(target, program, answer.hbm_bytes, sighting.other_bytes)
+        problem = target_reports.shortage(target, program, answer.hbm_bytes, graph.other_bytes)
     if tier and answer.executable:
-        tier.put(key, building.pack(list(verdict.checks), answer.executable))
+        tier.put(key, building.pack(list(outcome.checks), answer.executable))
     last = program.nodes[-1].plan
     return Row(
         key=str(key),
         ops=len(program.nodes),
         last_op=last.name,
         line=last.line,
-        launches=sighting.launches,
-        compiles=not verdict.is_refused,
+        launches=graph.launches,
+        compiles=not outcome.is_refused,
         fits=problem is None,
         peak_hbm_bytes=peak,
         graph_hbm_bytes=answer.hbm_bytes,
@@ -93,11 +93,11 @@ def findings(
     from deferfuse.diagnostics import target_reports
 
     rows: list[Row] = []
-    for sighting in survey.graphs.values():
+    for graph in survey.graphs.values():
         if sys.stderr.isatty():
             count = f"{len(rows) + 1} of {len(survey.graphs)}"
             print(f"Compiling graph {count} for {target}", end="\r", file=sys.stderr, flush=True)
-        rows.append(_row(target, sighting, limit, tier))
+        rows.append(_row(target, graph, limit, tier))
     if sys.stderr.isatty():
         print("\x1b[K", end="", file=sys.stderr, flush=True)
     return {

@@ -9,8 +9,10 @@ import torch
 
 from deferfuse import config, tpu
 from deferfuse.cache.tiers import ANSWER_SECONDS, configured_tiers, in_background
+from deferfuse.config import DEVICE_NAME
 from deferfuse.diagnostics import inspection
-from deferfuse.record import device, shim
+from deferfuse.frontends.device import registration
+from deferfuse.record import shim
 
 
 def _versions() -> str:
@@ -24,7 +26,7 @@ def _versions() -> str:
 
 
 def _shim() -> str:
-    device.require_shim()
+    registration.require_shim()
     return f"{shim.library_path()}, fast path {'on' if config.fast_path() else 'off'}"
 
 
@@ -51,7 +53,7 @@ def _smoke_test() -> str:
 
     with tpu.set_eager_mode(tpu.EagerMode.DEFER_AND_FUSE):
         # A TPU multiplies float32 matrices in bfloat16 passes.
-        torch.testing.assert_close(gradient(device.NAME), gradient("cpu"), rtol=2e-2, atol=2e-2)
+        torch.testing.assert_close(gradient(DEVICE_NAME), gradient("cpu"), rtol=2e-2, atol=2e-2)
     return f"a gradient matches the CPU's, in {inspection.stats().launches} launch"
 
 

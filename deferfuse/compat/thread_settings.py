@@ -4,7 +4,7 @@ import torch
 
 
 class ThreadSetting:
-    """A number that is not negative, or None. csrc/repeat.h reads it by its key.
+    """A number that is not negative, or None. csrc/signature.h reads it by its key.
 
     PyTorch carries its thread-local Python objects to autograd's threads.
     """

@@ -5,26 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deferfuse.counters import Stats
+from deferfuse.graph.cuts import Reason
 
 if TYPE_CHECKING:
     from deferfuse.runtime.journal import Build, Journal
-
-_REASONS = {
-    "read": "the host read a value",
-    "synchronize": "synchronize was called",
-    "optimizer step": "an optimizer step ended",
-    "training step": "a forward pass began after a backward pass",
-    "repeat": "the ops repeat here",
-    "loop exit": "a repeating run of ops ended",
-    "length": "the region reached its greatest length",
-    "memory": "pending ops held too much uploaded data",
-    "fallback": "an op had to run on the CPU",
-    "collective": "a collective needed a module of its own, or a fused one began or ended",
-    "event": "an event was timed or waited for",
-    "block exit": "a defer_and_fuse block ended",
-    "strict": "Strict mode launches each op",
-    "debug": "Debug mode launches each op",
-}
 
 
 def describe(build: "Build") -> str:
@@ -41,16 +25,16 @@ class Explanation:
         cuts = [(reason, line, count) for (reason, line), count in list(journal.cuts.items())]
         placed = {reason for reason, _, _ in cuts}
         cuts += [
-            (reason, "every op", count)
-            for reason, count in stats.materializations.items()
-            if reason not in placed
+            (reason, "every op", stats.materializations[reason.label])
+            for reason in Reason
+            if reason.label in stats.materializations and reason not in placed
         ]
         fallbacks = list(journal.fallbacks.items())
         builds = [describe(build) for build in self._builds]
         if (omitted := stats.compiles + stats.tier2_hits + stats.tier3_hits - len(builds)) > 0:
             builds.insert(0, f"({omitted} earlier ones are not kept)")
         self._sections = {
-            "Cuts": [f"{line}: {count} x {_REASONS[reason]}" for reason, line, count in cuts],
+            "Cuts": [f"{line}: {count} x {reason.description}" for reason, line, count in cuts],
             "Compiles": builds,
             "Fallbacks": [
                 f"{line}: {count} x {name}: {reason}" for (name, line, reason), count in fallbacks

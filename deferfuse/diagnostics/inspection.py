@@ -1,7 +1,5 @@
 """Looks at what the runtime has done and has pending, without changing it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
@@ -9,7 +7,7 @@ import torch
 
 from deferfuse.counters import Stats, counters
 from deferfuse.diagnostics.explanation import Explanation
-from deferfuse.record import device
+from deferfuse.record import startup
 from deferfuse.runtime.journal import journal
 
 if TYPE_CHECKING:
@@ -18,13 +16,13 @@ if TYPE_CHECKING:
 
 def _tape_counts() -> tuple[int, int]:
     """The recorded and the pending ops, once the compiles under way are done and counted."""
-    if not device.is_started():
+    if not startup.is_started():
         return 0, 0
-    from deferfuse.record import startup
-    from deferfuse.runtime.launcher import launcher
+    from deferfuse.record.frontend import frontends
+    from deferfuse.runtime.runtime import runtime
 
-    launcher.catch_up()
-    counts = [tape.counts() for tape in list(startup.open_tapes)]
+    runtime.catch_up()
+    counts = [frontend.tape.counts() for frontend in list(frontends)]
     return sum(recorded for recorded, _ in counts), sum(pending for _, pending in counts)
 
 
@@ -54,25 +52,6 @@ def explain() -> Explanation:
     return Explanation(journal, stats())
 
 
-@contextmanager
-def no_recompile() -> Iterator[None]:
-    """Raise RecompileError, with the cause, wherever the block needs a compile.
-
-    It holds for what any thread materializes inside. Refused ops stay queued, and run later.
-    """
-    device.start_runtime()
-    from deferfuse.runtime.launcher import launcher
-
-    launcher.catch_up()
-    with launcher.lock:
-        launcher.pool.forbidden += 1
-    try:
-        yield
-    finally:
-        with launcher.lock:
-            launcher.pool.forbidden -= 1
-
-
 def _require_tensors(function: str, tensors: tuple[torch.Tensor, ...]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor):
@@ -85,14 +64,12 @@ def stablehlo(*tensors: torch.Tensor) -> str:
     It is empty if none of them is pending.
     """
     _require_tensors("stablehlo", tensors)
-    if not device.is_started():
+    if not startup.is_started():
         return ""
-    from deferfuse.record import startup
+    from deferfuse.record.frontend import pending_programs
     from deferfuse.runtime import building
 
-    return "\n".join(
-        str(building.lower(program)[0]) for program in startup.pending_programs(tensors)
-    )
+    return "\n".join(str(building.lower(program)[0]) for program in pending_programs(tensors))
 
 
 def compile_for(target: str, *tensors: torch.Tensor) -> "TargetReport":
@@ -105,11 +82,11 @@ def compile_for(target: str, *tensors: torch.Tensor) -> "TargetReport":
     target = targets.check_name(target)
     _require_tensors("compile_for", tensors)
     targets.require_libtpu()
-    device.start_runtime()
+    startup.start()
     from deferfuse.diagnostics import target_reports
-    from deferfuse.record import startup
+    from deferfuse.record.frontend import pending_programs
 
-    programs = startup.pending_programs(tensors)
+    programs = pending_programs(tensors)
     if not programs:
         raise ValueError(
             "compile_for found no pending op. Make the tensors in DeferAndFuse mode or inside "

@@ -9,17 +9,17 @@ from deferfuse.backends.pjrt import client
 from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Region
-from deferfuse.record import device, startup
+from deferfuse.record import startup
+from deferfuse.record.frontend import pending_programs
 from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.recipes import Recipe
-from deferfuse.shapes.size_models import BoundedRecipe
+from deferfuse.runtime.runtime import runtime
 
 
 @dataclass
-class Sighting:
+class SurveyedGraph:
     key: CacheKey  # on the local platform
     program: Program
     # Where `program` is padded: what the runtime falls back on if that cannot be compiled.
@@ -31,44 +31,31 @@ class Sighting:
 
 @dataclass
 class Survey:
-    graphs: dict[CacheKey, Sighting] = field(default_factory=dict)
+    graphs: dict[CacheKey, SurveyedGraph] = field(default_factory=dict)
     fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # as the journal's
-    _sizes: dict[int, int] = field(default_factory=dict)  # of the device's values, by id
     _last: tuple[int, CacheKey] | None = None
 
-    def _bytes_held(self, ignored: set[int]) -> int:
-        # Asking every buffer at every launch would be slower than the launches.
-        sizes, table = self._sizes, launcher.buffers
-        for identity in sizes.keys() - table.keys():
-            del sizes[identity]
-        for identity in table.keys() - sizes.keys():
-            sizes[identity] = table[identity].aval.size * table[identity].dtype.itemsize
-        return sum(sizes.values()) - sum(sizes.get(identity, 0) for identity in ignored)
+    def _graph_of(self, recipe: Recipe) -> SurveyedGraph:
+        exact = None if recipe.padding is None else recipe.padding.exact
+        return self.graphs.setdefault(recipe.key, SurveyedGraph(recipe.key, recipe.program, exact))
 
-    def _sighting(self, recipe: Recipe) -> Sighting:
-        exact = recipe.exact if isinstance(recipe, BoundedRecipe) else None
-        return self.graphs.setdefault(recipe.key, Sighting(recipe.key, recipe.program, exact))
-
-    def see(self, region: Region, recipe: Recipe | None = None) -> None:
-        recipe = recipe or launcher.book.find(region)
+    def see(self, region: Region, recipe: Recipe) -> None:
         if recipe.program.nodes and (region.first, recipe.key) != self._last:
             self._last = region.first, recipe.key
-            sighting = self._sighting(recipe)
-            sighting.launches += 1
+            graph = self._graph_of(recipe)
+            graph.launches += 1
             read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
-            others = self._bytes_held({*read, *region.dropped})
-            sighting.other_bytes = max(sighting.other_bytes, others)
+            others = runtime.bytes_held({*read, *region.dropped})
+            graph.other_bytes = max(graph.other_bytes, others)
 
     def see_what_is_left(self) -> None:
         """Add the regions that a failure holds up, and the ops that nothing has read."""
-        with launcher.lock:
-            launcher.catch_up()
-            for recipe in map(launcher.book.find, launcher.queue):
-                if recipe.program.nodes:
-                    self._sighting(recipe)
-        for program in startup.pending_programs(()):
+        for recipe in runtime.held_up():
+            if recipe.program.nodes:
+                self._graph_of(recipe)
+        for program in pending_programs(()):
             key = key_of(program, options_key())
-            self.graphs.setdefault(key, Sighting(key, program))
+            self.graphs.setdefault(key, SurveyedGraph(key, program))
 
 
 @contextlib.contextmanager
@@ -91,11 +78,11 @@ def surveying() -> Iterator[Survey]:
     """The survey is complete when the block ends."""
     survey, earlier = Survey(), Counter(journal.all_fallbacks)
     with planning_for_a_tpu():
-        launcher.observe(survey.see)
+        runtime.observe(survey.see)
         try:
             yield survey
-            if device.is_started():
+            if startup.is_started():
                 survey.see_what_is_left()
         finally:
-            launcher.observe(None)
+            runtime.observe(None)
     survey.fallbacks = journal.all_fallbacks - earlier

@@ -19,7 +19,7 @@ from deferfuse.runtime import building
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Outcome:
     answer: offline.Answer
     stablehlo: str = ""
     checks: Sequence[Check] = ()
@@ -60,21 +60,21 @@ def key_on(target: str, program: Program, local: CacheKey) -> CacheKey:
 
 def judge(
     target: str, program: Program, wanted: tuple[str, ...] = (), limit: float = math.inf
-) -> Verdict:
+) -> Outcome:
     """`wanted` and `limit` are as for `offline.compile_apart`, and it may name "stablehlo" too."""
     with client.aiming_at(target):
         try:
             module, checks = building.lower(program)
         except Exception as error:
             cause = error.__cause__ if isinstance(error, CompileError) else None
-            return Verdict(offline.Answer(error=str(cause or error)))
+            return Outcome(offline.Answer(error=str(cause or error)))
         options = compiler.options_with(program.options)
         replicas = max(len(program.ranks), 1)
         answer = offline.compile_apart(target, module, options, wanted, limit, replicas)
     if answer.out_of_hbm and not answer.hbm_bytes:
         sizes = [each.nbytes for each in (*program.inputs.values(), *program.outputs.values())]
         answer = replace(answer, hbm_bytes=max(sum(sizes), capacity(target) + 1))
-    return Verdict(answer, str(module) if "stablehlo" in wanted else "", checks)
+    return Outcome(answer, str(module) if "stablehlo" in wanted else "", checks)
 
 
 def part_of(program: Program, nodes: Sequence[Node]) -> Program:
@@ -98,20 +98,20 @@ def place_of(node: Node) -> str:
     return f"{node.plan.name} at {node.plan.line}"
 
 
-def refusal(target: str, program: Program, verdict: Verdict, limit: float = math.inf) -> str:
+def refusal(target: str, program: Program, outcome: Outcome, limit: float = math.inf) -> str:
     """Name the op of a refused program, by halving: the compiler does not say which it is."""
     nodes = program.nodes
     while len(nodes) > 1:
         for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
             if (trial := judge(target, part_of(program, half), limit=limit)).is_refused:
-                nodes, verdict = half, trial
+                nodes, outcome = half, trial
                 break
         else:
             break
     culprit = place_of(nodes[0])
     if len(nodes) > 1:
         culprit = f"The {len(nodes)} ops from {culprit} to {place_of(nodes[-1])}, together,"
-    reason = str(verdict.answer.error).strip().partition("\n")[0][:600]
+    reason = str(outcome.answer.error).strip().partition("\n")[0][:600]
     return f"{culprit} could not be compiled for {target}: {reason}"
 
 
@@ -138,7 +138,7 @@ def shortage(target: str, program: Program, needed: int, others: int = 0) -> str
 def report(target: str, programs: Sequence[Program]) -> TargetReport:
     """Compile programs that were planned for any platform, cut where the target falls back."""
     fallbacks: Counter[str] = Counter()
-    verdicts, problem = [], None
+    outcomes, problem = [], None
     for program in programs:
         for declined, run in groupby(
             program.nodes, lambda node: falls_back_on(client.TPU, node.plan)
@@ -147,12 +147,12 @@ def report(target: str, programs: Sequence[Program]) -> TargetReport:
                 fallbacks.update(f"aten::{node.plan.name}" for node in run)
                 continue
             part = part_of(program, list(run))
-            verdicts.append(verdict := judge(target, part, ("stablehlo", "hlo")))
-            if verdict.is_refused:
-                raise CompileError(refusal(target, part, verdict))
-            if verdict.answer.out_of_hbm or verdict.answer.hbm_bytes > capacity(target):
-                problem = problem or shortage(target, part, verdict.answer.hbm_bytes)
-    answers = [verdict.answer for verdict in verdicts]
+            outcomes.append(outcome := judge(target, part, ("stablehlo", "hlo")))
+            if outcome.is_refused:
+                raise CompileError(refusal(target, part, outcome))
+            if outcome.answer.out_of_hbm or outcome.answer.hbm_bytes > capacity(target):
+                problem = problem or shortage(target, part, outcome.answer.hbm_bytes)
+    answers = [outcome.answer for outcome in outcomes]
     return TargetReport(
         target=target,
         fits=problem is None,
@@ -163,6 +163,6 @@ def report(target: str, programs: Sequence[Program]) -> TargetReport:
         compile_seconds=sum(answer.seconds for answer in answers),
         fallbacks=dict(fallbacks),
         problem=problem,
-        stablehlo="\n".join(verdict.stablehlo for verdict in verdicts),
+        stablehlo="\n".join(outcome.stablehlo for outcome in outcomes),
         hlo="\n".join(answer.hlo for answer in answers),
     )

@@ -6,7 +6,8 @@ what is live on any rank, and takes as an input each offset that has moved or di
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch.distributed import DistBackendError
@@ -15,24 +16,27 @@ from deferfuse.backends.pjrt import client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.distributed import splitting
 from deferfuse.distributed.link import Link, Ranks
-from deferfuse.distributed.splitting import is_collective
-from deferfuse.distributed.watchdog import Flight, Flights
-from deferfuse.errors import CompileError
+from deferfuse.distributed.watchdog import Launched, Watchdog
 from deferfuse.frontends.device import scopes
+from deferfuse.frontends.device.tape import tape
 from deferfuse.graph.fingerprint import fingerprint
-from deferfuse.graph.region import FIRST_INPUT, Graph, Region, decode, unpack
+from deferfuse.graph.region import FIRST_INPUT, Graph, Node, Region, decode, unpack
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.runtime import options
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.pending_errors import Fault
+from deferfuse.runtime.pending_errors import FailedInput, Fault
+from deferfuse.runtime.pieces import Piece, split
 from deferfuse.runtime.plans import known_plans
+from deferfuse.runtime.queue import LAUNCH_ERRORS, LaunchQueue
 from deferfuse.runtime.recipe_cache import moved_offsets
 from deferfuse.runtime.recipes import Recipe
 
 _MOST_NODES = 200_000
+
+
+def is_collective(node: Node) -> bool:
+    return node.plan.has_effect and any("ranks" in step.keywords for step in node.plan.steps)
 
 
 class Policy(NamedTuple):
@@ -63,8 +67,11 @@ class _Known:
     terms: _Terms | None = None  # that the recipe was made for
 
     @cached_property
-    def pieces(self) -> list[splitting.Piece]:
-        return splitting.split(self.graph)
+    def pieces(self) -> list[Piece]:
+        """Its collectives, each alone, and the stretches of compute between them."""
+        graph = self.graph
+        runs = groupby(graph.nodes, lambda node: id(node) if is_collective(node) else None)
+        return split((list(run) for _, run in runs), graph.live, graph.consumed)
 
     @cached_property
     def name(self) -> str:
@@ -106,18 +113,17 @@ def _merged(graph: Graph, terms: list[_Terms], offsets: list[list[int]]) -> _Ter
     return _Terms(sorted({value for term in terms for value in term.outputs}), pattern)
 
 
-class Gate:
-    """The caller holds the runtime's lock."""
+class Agreement:
+    """The queue's `Collective`. The runtime calls it uninterrupted, as must anyone else."""
 
-    def __init__(self, link: Link, flights: Flights) -> None:
-        self.link, self.flights = link, flights
+    def __init__(self, link: Link, watchdog: Watchdog) -> None:
+        self.link, self.watchdog = link, watchdog
         self.policy = Policy((), 0)
         self.recorded = self.launched = 0  # counts of collectives
         self._known: RecentlyUsed[bytes, _Known] = RecentlyUsed(_MOST_NODES)
         self._terms: RecentlyUsed[int, _Terms] = RecentlyUsed(_MOST_NODES)
         self._agreed: set[CacheKey] = set()
         self._introduced: set[Ranks] = set()
-        self._is_busy = False
 
     @property
     def is_pending(self) -> bool:
@@ -127,7 +133,7 @@ class Gate:
         """Note a collective that has just been recorded."""
         self.policy = policy
         self.recorded += 1
-        launcher.gate = self
+        tape.attach(self)
 
     def exchange(self, policy: Policy, topic: str, note: Any, task: str) -> list[Any]:
         """What each rank has to say on `topic`."""
@@ -149,50 +155,27 @@ class Gate:
             self._known.put(region.fingerprint, known, len(graph.nodes) + 16)
         return known
 
-    def __call__(self, region: Region) -> bool:
+    def launch(self, region: Region, queue: LaunchQueue) -> None:
+        """Whatever comes of it, it is never tried again: the other ranks would not know."""
         known = self._look_up(region)
-        if not known.collective_count:
-            return False
-        if self._is_busy:
-            raise RuntimeError("The tpu device cannot be used while it launches a collective.")
-        self._is_busy, last = True, self.launched + known.collective_count
+        last = self.launched + known.collective_count
         try:
-            complaint = self._run(region, known)
+            complaint = self._run(queue, region, known)
         except BaseException as error:
-            fault = self._abandon(region, known, error)
-            if isinstance(error, DeviceError | MemoryError | KeyError):
+            if isinstance(error, LAUNCH_ERRORS):
+                fault = Fault.of(error)
+            else:
+                fault = Fault(DistBackendError, str(error) or f"{known.name} was interrupted.")
+            queue.abandon(region, known.graph, fault)
+            if isinstance(error, DeviceError | MemoryError | FailedInput):
                 raise fault.at_call() from None
             raise
         finally:
-            # Whatever came of it, it is never tried again: the other ranks would not know.
-            del launcher.queue[0]
-            launcher.release((*region.dropped, *region.consumed))
-            self._is_busy, self.launched = False, last
-            launcher.gate = self if self.is_pending else None
+            self.launched = last
         if complaint is not None and self.policy.insists:
             scopes.differences.append(complaint)
-        return True
 
-    def _abandon(self, region: Region, known: _Known, error: BaseException) -> Fault:
-        """Fail the region's values. A lone collective that never ran leaves its tensors alone."""
-        launcher.ledger.settle()
-        if isinstance(error, KeyError) and error.args[0] in launcher.ledger.failed:
-            fault = launcher.ledger.failed[error.args[0]]
-        elif isinstance(error, CompileError | DeviceError | MemoryError):
-            fault = Fault.of(error)
-        else:
-            fault = Fault(DistBackendError, str(error) or f"{known.name} was interrupted.")
-        [node, *others] = known.graph.nodes
-        for identity, value in enumerate(known.graph.live, region.first):
-            read = None if others else node.plan.replaces[value]
-            old = None if read is None else region.inputs[FIRST_INPUT - node.operands[read]]
-            if old in launcher.buffers and not launcher.buffers[old].is_deleted():
-                splitting.rename(old, identity)
-            elif identity not in launcher.buffers:
-                launcher.ledger.failed[identity] = fault
-        return fault
-
-    def _run(self, region: Region, known: _Known) -> str | None:
+    def _run(self, queue: LaunchQueue, region: Region, known: _Known) -> str | None:
         """Launch the region, whole or in pieces. Return how the ranks differed, if they did."""
         is_lone, complaint = len(known.graph.nodes) == 1, None
         while self.policy.compares and (difference := self._shake_hands(region, known)):
@@ -201,17 +184,17 @@ class Gate:
             if not is_lone:
                 break
         if is_lone or (self.policy.compares and complaint is None):
-            self._launch(region, known)
+            self._launch(queue, region, known)
         else:
-            splitting.run_pieces(region, known.graph, known.pieces, self._run_piece)
+            queue.run_in_pieces(region, known.graph, known.pieces, partial(self._run_piece, queue))
         return complaint
 
-    def _run_piece(self, piece: Region) -> None:
-        known = self._look_up(piece)
+    def _run_piece(self, queue: LaunchQueue, piece: Piece, region: Region) -> None:
+        known = self._look_up(region)
         if known.collective_count:
-            self._run(piece, known)
+            self._run(queue, region, known)
         else:
-            launcher.run(piece)
+            queue.run(region)
 
     def _recipe(self, region: Region, known: _Known) -> Recipe:
         """The module that this rank proposes."""
@@ -267,17 +250,17 @@ class Gate:
         looks_alike = len({text for _, text in sides}) == 1
         return "; ".join(parts) + ", but with other ops, shapes or options" * looks_alike
 
-    def _launch(self, region: Region, known: _Known) -> None:
+    def _launch(self, queue: LaunchQueue, region: Region, known: _Known) -> None:
         policy = self.policy
 
         def introduce() -> None:
             # Gloo gives the ranks of a group's first collective only 30 s to arrive.
             if policy.ranks not in self._introduced:
-                launcher.wait_for_device()
+                queue.wait_for_device()
                 self.exchange(policy, "first", None, known.name)
                 self._introduced.add(policy.ranks)
 
-        flags = launcher.run_as(region, self._recipe(region, known), introduce)
+        flags = queue.run_as(region, self._recipe(region, known), introduce)
         serial = self.launched + 1
         self.launched += known.collective_count
-        self.flights.add(Flight(serial, known.name, policy.ranks, policy.seconds, flags))
+        self.watchdog.add(Launched(serial, known.name, policy.ranks, policy.seconds, flags))

@@ -12,25 +12,22 @@ import torch
 from torch import Tensor
 from torch.distributed import DistBackendError, ReduceOp, Work
 
+from deferfuse.compat.torch_internals import Op, storage_id, unobserved
 from deferfuse.distributed.link import Ranks
 from deferfuse.distributed.messages import Message
 from deferfuse.distributed.session import Session
 from deferfuse.distributed.work import CollectiveWork, FinishedWork, MessageWork
 from deferfuse.frontends.device import scopes
-from deferfuse.frontends.device.transfers import DEVICE, shim
+from deferfuse.frontends.device.tape import DEVICE, tape, value_of
 from deferfuse.ops.dtypes import FROM_TORCH
-from deferfuse.ops.schemas import Op
 from deferfuse.ops.training import collectives as ops
-from deferfuse.record.recorder import unobserved
-from deferfuse.record.signature import storage_id
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 
 
 def _is_plain(tensor: Tensor) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_conj() or tensor.is_neg():
         return False
-    shape, dtype, _, _ = shim.inspect(tensor)
-    return tensor.is_contiguous() and tensor.shape == tuple(shape) and tensor.dtype == dtype
+    return tensor.is_contiguous() and tape.inspect(tensor)[0] == (tensor.shape, tensor.dtype)
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
@@ -43,7 +40,7 @@ def _staged(tensors: Sequence[Tensor], taken: set[int], is_read: bool) -> list[T
     for tensor in tensors:
         if not _is_plain(tensor) or storage_id(tensor) in taken:
             tensor = _empty(tensor).copy_(tensor) if is_read else _empty(tensor)
-        elif is_read and not any(shim.inspect(tensor)[2:]):
+        elif is_read and value_of(tensor) == 0:
             # It was never written, and so would not be an input of the module.
             tensor.zero_()
         taken.add(storage_id(tensor))
@@ -169,7 +166,7 @@ class Calls:
         self._check_rank("broadcast", root)
         with self._call("broadcast", tensors):
             # What a receiver held is read too, so a failed value would stay failed.
-            for tensor in tensors if launcher.ledger.failed and root != self.position else ():
+            for tensor in tensors if runtime.failed_values() and root != self.position else ():
                 tensor.zero_()
             self._run(ops.BROADCAST, tensors, None, root)
         return self._work(tensors)
@@ -285,7 +282,7 @@ class Calls:
         """The largest part that any rank sends. Only sizes pass through the host."""
         if self.session is None:
             return counts[0][0]
-        table = self.session.gate.exchange(self._policy, "sizes", counts, "all_to_all")
+        table = self.session.agreement.exchange(self._policy, "sizes", counts, "all_to_all")
         for sender, (sent, _) in enumerate(table):
             for receiver, (_, expected) in enumerate(table):
                 if sent[receiver] != expected[sender]:

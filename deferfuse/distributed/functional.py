@@ -7,13 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from deferfuse.compat import process_groups
+
 
 def _all_gather_out(source: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
     if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = process_groups.group_named(group)
     elif isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
-    group._allgather_base(out, source).wait()
+    group.all_gather_single(out, source).wait()
     return out
 
 

@@ -1,7 +1,6 @@
 """The process group: `tpu` tensors go to the device's collectives, and all others to gloo."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -14,12 +13,14 @@ from torch.distributed import DistBackendError, ProcessGroup, ReduceOp, Work
 
 from deferfuse import config
 from deferfuse.backends.tpu import slices
+from deferfuse.compat import patches, process_groups
 from deferfuse.compat.untraced import untrace_members, untraced
-from deferfuse.distributed import BACKEND, addresses, functional
+from deferfuse.config import DEVICE_NAME
+from deferfuse.distributed import addresses, functional
 from deferfuse.distributed.link import FAILED, LEFT
 from deferfuse.distributed.work import CombinedWork
 from deferfuse.distributed.world import World
-from deferfuse.record import device
+from deferfuse.frontends.device import identity, registration
 
 if TYPE_CHECKING:
     from deferfuse.distributed.calls import Calls
@@ -49,7 +50,7 @@ def _routed(*older_names: str) -> Callable[[Callable[..., Work]], Any]:
         @functools.wraps(method)
         def route(group: "Group", *arguments: Any, **keywords: Any) -> Work:
             kinds = {each.device.type for each in _tensors_in([*arguments, *keywords.values()])}
-            if device.NAME not in kinds:
+            if DEVICE_NAME not in kinds:
                 return group._on_host(name, arguments, keywords)
             if len(kinds) > 1:
                 raise ValueError(f"tpu_dist: {name} got tensors on {' and '.join(sorted(kinds))}.")
@@ -84,16 +85,12 @@ class Group(ProcessGroup):
         self._calls: Calls | None = None
         self._coalesced: list[Work] | None = None
         self._is_shut_down = False
-        settings: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         host = addresses.LOOPBACK if world is None else world.host
-        settings._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
-        settings._timeout, settings._threads = options.timeout, 2
-        gloo = dist.ProcessGroupGloo(store, rank, size, settings)
+        gloo = process_groups.gloo_on(host, store, rank, size, options.timeout)
         # Calls on this object come back to its own methods, so gloo needs a second one.
         self._host = ProcessGroup(store, rank, size)
         for group in (self, self._host):
-            group._set_default_backend(ProcessGroup.BackendType.GLOO)
-            group._register_backend(_CPU, ProcessGroup.BackendType.GLOO, gloo)
+            process_groups.serve_cpu_tensors(group, gloo)
         if world is not None:
             world.group_count += 1
 
@@ -217,8 +214,8 @@ class Group(ProcessGroup):
         """Waits for this rank's device, and then for the other ranks."""
         if self._world is not None and self._world.session is not None:
             self._world.session.wait(self._ranks)
-        if device.is_active():
-            device.activate().synchronize()
+        if identity.is_active():
+            registration.synchronize()
         opts = opts or dist.distributed_c10d.BarrierOptions()
         opts.device, opts.device_ids = _CPU, []
         return self._on_host("barrier", [opts], {})
@@ -232,14 +229,18 @@ class Group(ProcessGroup):
 
     def getBackendName(self) -> str:
         # A program that never meets the device must see what it would see without deferfuse.
-        return BACKEND if self._is_named or device.is_active() else "gloo"
+        return config.BACKEND_NAME if self._is_named or identity.is_active() else "gloo"
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [_CPU, torch.device(device.NAME)]
+        return [_CPU, torch.device(DEVICE_NAME)]
 
     def _get_backend(self, where: torch.device) -> Any:
-        return _ABILITIES if where.type == device.NAME else self._host._get_backend(where)
+        return (
+            _ABILITIES
+            if where.type == DEVICE_NAME
+            else process_groups.backend_of(self._host, where)
+        )
 
     def get_group_store(self) -> Any:
         return self._store
@@ -269,19 +270,14 @@ class Group(ProcessGroup):
 untrace_members(Group)
 
 
-def _was_named() -> bool:
-    """Whether the user asked for this backend, or got it by asking for none."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
-    return frame is None or frame.f_locals.get("backend") != dist.Backend.UNDEFINED
-
-
 def _allow_local_rank_in_ddp(rank: int) -> None:
-    """With `device_ids=[local_rank]`, DDP looks in a list of streams made for one device."""
-    functions = torch.nn.parallel._functions
-    streams = functions._streams or []
-    functions._streams = streams + [None] * (max(rank, config.local_rank() or 0) + 1 - len(streams))
+    count = max(rank, config.local_rank() or 0) + 1
+    streams = patches.DDP_STREAMS.current() or []
+    patches.DDP_STREAMS.replace(lambda _: streams + [None] * (count - len(streams)))
+
+
+def current_world() -> World | None:
+    return _world
 
 
 def create(options: Any) -> Group:
@@ -298,7 +294,7 @@ def create(options: Any) -> Group:
     is_new = _world is None and size > 1
     if is_new:
         _world = World(store, rank, members, options.timeout.total_seconds())
-    world, is_named = _world if size > 1 else None, _was_named()
+    world, is_named = _world if size > 1 else None, process_groups.was_backend_named()
     if world is not None and not set(members) <= set(world.names):
         raise ValueError(
             f"tpu_dist: the group {members} reaches beyond the first tpu_dist group, "
@@ -306,7 +302,7 @@ def create(options: Any) -> Group:
         )
     try:
         group = Group(options, store, world, is_named)
-        if world is not None and is_new and (is_named or device.is_active()):
+        if world is not None and is_new and (is_named or identity.is_active()):
             world.open()
     except BaseException:
         if world is not None and is_new:

@@ -4,21 +4,19 @@ A device runs its launches in order, so a send that blocked it could keep back t
 its peer needs first. Each is therefore launched only once the coordinator has matched it.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed import DistBackendError
 
-from deferfuse.distributed.agreement import Policy
-from deferfuse.distributed.link import Ranks
+from deferfuse.compat.torch_internals import Op, unobserved
+from deferfuse.distributed.agreement import Agreement, Policy
+from deferfuse.distributed.link import Link, Ranks
 from deferfuse.ops.training.collectives import TRANSFER
-from deferfuse.record.recorder import unobserved
-from deferfuse.runtime.launcher import launcher
-
-if TYPE_CHECKING:
-    from deferfuse.distributed.session import Session
+from deferfuse.runtime.runtime import runtime
 
 
 @dataclass
@@ -36,8 +34,19 @@ class Message:
         return f"{self.tensor.numel()} elements of {self.tensor.dtype}"
 
 
+class Sender(Protocol):
+    """What messages need of the session that owns them."""
+
+    link: Link
+    agreement: Agreement
+
+    def flush(self) -> None: ...
+    def recording(self, ranks: Ranks, name: str) -> AbstractContextManager[None]: ...
+    def record(self, policy: Policy, fuses: bool, op: Op, *arguments: Any) -> None: ...
+
+
 class Mail:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Sender) -> None:
         self.session, self.link = session, session.link
         self._open: dict[int, Message] = {}
         self._numbers = count()
@@ -58,7 +67,7 @@ class Mail:
 
     def deliver(self) -> None:
         """Launch what has been matched, in the coordinator's order."""
-        with launcher.lock:
+        with runtime.uninterrupted():
             while self.link.matches:
                 number, peer, peer_type = self.link.matches.popleft()
                 message = self._open[number]
@@ -72,7 +81,7 @@ class Mail:
 
     def _close(self, number: int) -> None:
         message = self._open.pop(number)
-        message.serial = self.session.gate.recorded
+        message.serial = self.session.agreement.recorded
         if message.error is None:
             message.future.set_result([message.tensor])
         else:
@@ -123,7 +132,7 @@ class Mail:
     def _cancel(self, message: Message, error: Exception) -> None:
         for number in [number for number, each in self._open.items() if each is message]:
             self.link.ask("cancelled", "cancel", number)
-            with launcher.lock:
+            with runtime.uninterrupted():
                 # It may have been matched at the last moment.
                 self.deliver()
                 if number in self._open:

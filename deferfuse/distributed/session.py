@@ -8,18 +8,18 @@ from typing import Any
 from torch.distributed import DistBackendError
 
 from deferfuse.backends.pjrt import client, cluster
-from deferfuse.distributed.agreement import Gate, Policy
+from deferfuse.compat.torch_internals import Op, unobserved
+from deferfuse.distributed.agreement import Agreement, Policy
 from deferfuse.distributed.link import Link, Ranks
 from deferfuse.distributed.messages import Mail
-from deferfuse.distributed.watchdog import Flights
+from deferfuse.distributed.watchdog import Watchdog
 from deferfuse.frontends.device import scopes
-from deferfuse.frontends.device.transfers import shim
-from deferfuse.ops.schemas import Op
+from deferfuse.frontends.device.tape import cuts, tape
+from deferfuse.graph.cuts import Reason
 from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
-from deferfuse.record.recorder import unobserved
 from deferfuse.runtime import pending_errors
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 
 _DEBUG = EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
 # A rank that records nothing for this long may be waiting for a peer that waits for it.
@@ -29,11 +29,11 @@ _IDLE_SECONDS = 0.5
 class Session:
     def __init__(self, link: Link, stage: str, device: Any, device_ids: Sequence[int]) -> None:
         if device is not client.device():
-            launcher.change_device(device)
+            runtime.change_device(device)
         cluster.assign(device_ids)
         self.link, self.stage = link, stage
-        self.flights = Flights(link)
-        self.gate = Gate(link, self.flights)
+        self.watchdog = Watchdog(link)
+        self.agreement = Agreement(link, self.watchdog)
         self.mail = Mail(self)
         self._recorder: threading.Thread | None = None  # of the pending collectives
         self._is_promised = False  # whether they are inside `spmd_safe`, whose end will cut
@@ -43,7 +43,7 @@ class Session:
         pending_errors.diagnoses.append(self._diagnose)
 
     def _diagnose(self) -> pending_errors.Fault | None:
-        message = self.flights.failure()
+        message = self.watchdog.failure()
         return None if message is None else pending_errors.Fault(DistBackendError, message)
 
     def policy(self, ranks: Ranks, seconds: float) -> tuple[Policy, bool]:
@@ -61,22 +61,21 @@ class Session:
     def recording(self, ranks: Ranks, name: str) -> Iterator[None]:
         """The scope of one call's ops, which are launched as this thread's mode demands."""
         mode = modes.current_mode()
-        self.flights.check(ranks)
+        self.watchdog.check(ranks)
         self._report_escape()
         if (loss := self.link.loss(ranks)) is not None:
             raise DistBackendError(f"tpu_dist: {name} cannot run, because {loss}.")
-        with launcher.lock, unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
+        with runtime.uninterrupted(), unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
             yield
             if mode is not EagerMode.DEFER_AND_FUSE:
                 self.cut()
         if mode is _DEBUG:
             self.wait(ranks)
-            launcher.synchronize()
+            runtime.synchronize()
 
-    def _report_escape(self) -> None:
+    def _report_escape(self, wait: bool = False) -> None:
         """Perhaps only another rank reads results, and it cannot know that they are wrong."""
-        fault, launcher.ledger.escaped = launcher.ledger.escaped, None
-        if fault is not None:
+        if (fault := runtime.take_escaped_fault(wait)) is not None:
             raise DistBackendError(
                 f"{fault.message}\ntpu_dist: a collective has taken values that depend on it to "
                 "other ranks. Set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the call."
@@ -84,21 +83,21 @@ class Session:
 
     def record(self, policy: Policy, fuses: bool, op: Op, *arguments: Any) -> None:
         """Call this inside `recording`."""
-        if not fuses or (self.gate.is_pending and policy != self.gate.policy):
+        if not fuses or (self.agreement.is_pending and policy != self.agreement.policy):
             self.cut()
         op(*arguments, ranks=policy.ranks)
-        self.gate.expect(policy)
+        self.agreement.expect(policy)
         self._recorder = threading.current_thread()
         self._is_promised = scopes.this_thread.scope.is_spmd_safe
         if not fuses:
             self.cut()
 
     def cut(self) -> None:
-        launcher.materialize(shim, "collective")
+        cuts.cut(Reason.COLLECTIVE)
 
     def flush(self) -> None:
         """Launch the pending collectives, before waiting for a rank that may wait for them."""
-        if self.gate.is_pending:
+        if self.agreement.is_pending:
             self.cut()
 
     def flush_own(self) -> None:
@@ -109,47 +108,43 @@ class Session:
         self, ranks: Ranks, serial: float = float("inf"), seconds: float = float("inf")
     ) -> None:
         """Block until the collectives up to `serial` are done."""
-        if serial > self.gate.launched:
+        if serial > self.agreement.launched:
             self.flush()
-        has_landed = self.flights.settle(seconds, serial)
-        self.flights.check(ranks)
-        if not has_landed:
+        has_finished = self.watchdog.settle(seconds, serial)
+        self.watchdog.check(ranks)
+        if not has_finished:
             raise DistBackendError(
-                self.flights.failure() or f"tpu_dist: waiting timed out after {seconds:g} s."
+                self.watchdog.failure() or f"tpu_dist: waiting timed out after {seconds:g} s."
             )
 
     def _help(self) -> None:
         """Launch what others wait for, while this rank sleeps or is blocked on the host."""
         seen = None
         while not self._closed.wait(_IDLE_SECONDS):
-            is_owed = self.gate.is_pending or self.link.matches
-            if not is_owed or not launcher.lock.acquire(blocking=False):
-                seen = None
+            earlier, seen = seen, None
+            if not self.agreement.is_pending and not self.link.matches:
                 continue
-            try:
-                counts, earlier = shim.counts(), seen
-                seen = counts
-                if counts == earlier and not (self.gate.is_pending and self._is_promised):
-                    self.flush()
-                    self.mail.deliver()
-            except Exception as error:
-                self.flights.unreported = str(error)
-            finally:
-                launcher.lock.release()
+            with runtime.uninterrupted_if_idle() as is_idle:
+                seen = tape.counts() if is_idle else None
+                is_held_back = self.agreement.is_pending and self._is_promised
+                try:
+                    if is_idle and seen == earlier and not is_held_back:
+                        self.flush()
+                        self.mail.deliver()
+                except Exception as error:
+                    self.watchdog.unreported = str(error)
 
     def finish(self) -> None:
         """Run all that was called, and raise any failure that the program has not yet heard of."""
         self.flush()
         self.mail.finish()
-        if self.flights.settle(float("inf")):
-            with launcher.lock:
-                launcher.ledger.settle()
-            self._report_escape()
-        if (message := self.flights.unreported) is not None:
+        if self.watchdog.settle(float("inf")):
+            self._report_escape(wait=True)
+        if (message := self.watchdog.unreported) is not None:
             raise DistBackendError(message)
 
     def close(self) -> None:
         self._closed.set()
         self._helper.join(4 * _IDLE_SECONDS)
-        self.flights.close()
+        self.watchdog.close()
         pending_errors.diagnoses.remove(self._diagnose)

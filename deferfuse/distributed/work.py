@@ -53,22 +53,22 @@ class FinishedWork(Work):
 class CollectiveWork(FinishedWork):
     def __init__(self, tensors: Sequence[torch.Tensor], session: "Session", ranks: Ranks) -> None:
         super().__init__(tensors)
-        self._session, self._ranks, self._serial = session, ranks, session.gate.recorded
+        self._session, self._ranks, self._serial = session, ranks, session.agreement.recorded
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout, it blocks the host until the collective is done."""
         if timeout:
             self._session.wait(self._ranks, self._serial, timeout.total_seconds())
-        self._session.flights.check(self._ranks)
+        self._session.watchdog.check(self._ranks)
         return True
 
     def is_completed(self) -> bool:
-        if self._serial > self._session.gate.launched:
+        if self._serial > self._session.agreement.launched:
             self._session.flush()
-        return self._session.flights.has_landed(self._serial) or self.exception() is not None
+        return self._session.watchdog.has_finished(self._serial) or self.exception() is not None
 
     def exception(self) -> Any:
-        message = self._session.flights.broken.get(self._ranks)
+        message = self._session.watchdog.broken.get(self._ranks)
         return None if message is None else DistBackendError(message)
 
 
@@ -86,7 +86,7 @@ class MessageWork(FinishedWork):
     def is_completed(self) -> bool:
         self._session.mail.deliver()
         serial = self._message.serial
-        return serial is not None and self._session.flights.has_landed(serial)
+        return serial is not None and self._session.watchdog.has_finished(serial)
 
     def exception(self) -> Any:
         return self._message.error

@@ -10,15 +10,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from torch.distributed import DistBackendError
 
 from deferfuse import config
 from deferfuse.distributed import addresses
 from deferfuse.distributed.link import FAILED, HEARTBEAT_SECONDS, LEFT, Link
+from deferfuse.distributed.watchdog import end_process
 from deferfuse.errors import ConfigurationError
-from deferfuse.record import device
+from deferfuse.frontends.device import registration
+from deferfuse.record import startup
 
 if TYPE_CHECKING:
     from deferfuse.distributed.session import Session
@@ -26,15 +28,6 @@ if TYPE_CHECKING:
 _CONNECTING = "connecting the ranks' devices"
 # After a failure of PjRt's or gloo's, the coordinator's news is this long in coming at most.
 _NEWS_SECONDS = 2.0
-
-
-def end_process(message: str) -> NoReturn:
-    """For when the device waits for a rank that will not come: nothing can interrupt that."""
-    try:
-        sys.stdout.flush()
-        print(message, file=sys.stderr, flush=True)
-    finally:
-        os._exit(1)
 
 
 class World:
@@ -61,7 +54,7 @@ class World:
 
     def _connect(self, address: str) -> None:
         try:
-            device.start_runtime()
+            startup.start()
             from deferfuse.backends.pjrt import cluster
 
             # PjRt's own waits are short, and deaf to a death.
@@ -86,7 +79,7 @@ class World:
         with self._lock:
             if self.session is None:
                 self.link.send("connect")
-                device.activate()
+                registration.activate()
                 from deferfuse.distributed.session import Session
 
                 # Once the connector runs, it has the better account of any failure.
@@ -131,5 +124,5 @@ class World:
             self.close(FAILED if has_crashed else LEFT)
         except RuntimeError as error:
             end_process(str(error))
-        if self.session is not None and not self.session.flights.settle(_NEWS_SECONDS):
+        if self.session is not None and not self.session.watchdog.settle(_NEWS_SECONDS):
             end_process("tpu_dist: ending with a collective that the other ranks have not joined.")

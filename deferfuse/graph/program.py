@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import SEED_WORDS, SlotKind
 from deferfuse.graph.region import Node
-
-if TYPE_CHECKING:
-    from deferfuse.shapes.bounds import Bounds
 
 # An offset that is an input: SLIDING while its view stays a box in the base, else ROAMING.
 SLIDING, ROAMING = -1, -2
@@ -40,8 +37,8 @@ class Program:
     offsets: list[int]  # for each of the region's offset slots: its value, SLIDING or ROAMING
     word_count: int  # of the whole region
     options: tuple[tuple[str, Any], ...] = ()  # the user's compiler options, sorted by name
-    # If it serves many sizes. Its inputs and outputs are then padded, and no offset moves.
-    bounds: "Bounds | None" = None
+    # A `shapes.bounds.Bounds`, if it serves many sizes. Its edges are padded, and no offset moves.
+    bounds: Any = None
     remark: str = ""  # why it does not, although its sizes vary
 
     @property

@@ -8,13 +8,17 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deferfuse.graph.plan import Plan
 
 UNINITIALIZED = -1
 FIRST_INPUT = -2
 WORD = 8
+# The ids of one region: its live values, then results that no storage wants. Its loans begin half
+# way, and the last is its flags.
+ID_BLOCK = 2**24
+FLAGS = ID_BLOCK - 1
 
 
 class Region(NamedTuple):
@@ -30,6 +34,11 @@ class Region(NamedTuple):
     numbers: bytes  # a word for each slot and seed
     offsets: bytes  # a word for each offset slot
     lines: tuple[int, ...]  # the user's line of each checked op
+    op_lines: tuple[int, ...] = ()  # that of each entry, or 0, while a profile is taken
+    # A block's inputs that are host memory: the id, the address, and the shape with the dtype.
+    loans: tuple[tuple[int, int, Any], ...] = ()
+    replaced: bytes = b""  # in a block: for each value, the operand that its storage had before
+    collective: Any = None  # what launches the region, if other ranks must launch it too
 
 
 @dataclass(slots=True)
@@ -44,7 +53,7 @@ class Node:
     # The ops of a bundle are not on the tape themselves. The first has the bundle's words there.
     tape_words: int | None = None
     # In a compiled graph with dynamic sizes: its plan and offsets at some other sizes.
-    twins: tuple[tuple[Plan, Sequence[int]], ...] = ()
+    variants: tuple[tuple[Plan, Sequence[int]], ...] = ()
 
     @property
     def values(self) -> range:
@@ -99,7 +108,7 @@ class Bundle:
                 node.first_offset + offset,
                 node.first_line + line,
                 tape_words=0,
-                twins=node.twins,
+                variants=node.variants,
             )
             for node in self.nodes
         ]

@@ -9,8 +9,8 @@ import warnings
 from functools import partial
 from types import ModuleType
 
-from deferfuse.integrations.imports import when_imported
-from deferfuse.record import device
+from deferfuse.compat.imports import when_imported
+from deferfuse.frontends.device import identity
 
 # A library's module, and the adapter whose `adapt` takes it.
 _ADAPTERS = {
@@ -39,5 +39,5 @@ def _adapt(adapter: str, module: ModuleType) -> None:
 
 
 def install() -> None:
-    if device.shim is not None:
+    if identity.is_registered:
         when_imported({name: partial(_adapt, adapter) for name, adapter in _ADAPTERS.items()})

@@ -4,26 +4,28 @@ Accelerate has a fixed list of devices that can be distributed. On any other, ea
 silently train alone. Its kind for CPU clusters is the one that assumes nothing about the device.
 """
 
-from functools import wraps
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from deferfuse import config
-from deferfuse.record.device import NAME
+from deferfuse.compat import patches
+from deferfuse.config import DEVICE_NAME
 
 
 def adapt(module: ModuleType) -> None:
-    kinds, original = module.DistributedType, module.PartialState._prepare_backend
+    kinds = module.DistributedType
 
-    @wraps(original)
-    def prepare_backend(state: Any, cpu: bool = False, *arguments: Any, **options: Any) -> Any:
+    def prepare_backend(
+        original: Callable[..., Any], state: Any, cpu: bool = False, *arguments: Any, **options: Any
+    ) -> Any:
         backend, kind = original(state, cpu, *arguments, **options)
         is_settled = cpu or kind != kinds.NO or state.device is not None
         if is_settled or config.local_rank() is None or config.world_size() <= 1:
             return backend, kind
-        state.device = torch.device(NAME, 0)
-        return backend or "tpu_dist", kinds.MULTI_CPU
+        state.device = torch.device(DEVICE_NAME, 0)
+        return backend or config.BACKEND_NAME, kinds.MULTI_CPU
 
-    module.PartialState._prepare_backend = prepare_backend
+    patches.ACCELERATE.wrap(prepare_backend, module)

@@ -6,17 +6,16 @@ those choices are wrapped. Where PyTorch/XLA has a TPU, the name stays with it.
 """
 
 import importlib
-from collections.abc import Callable
-from functools import wraps
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from deferfuse.record.device import NAME
+from deferfuse.compat import lightning_connectors
+from deferfuse.config import DEVICE_NAME
 from deferfuse.tpu.devices import check_device, is_available, synchronize
 
-_DEVICE = torch.device(NAME, 0)
+_DEVICE = torch.device(DEVICE_NAME, 0)
 
 
 class _Accelerator:
@@ -24,7 +23,7 @@ class _Accelerator:
 
     @staticmethod
     def name() -> str:
-        return NAME
+        return DEVICE_NAME
 
     @staticmethod
     def is_available() -> bool:
@@ -61,72 +60,17 @@ class _Accelerator:
         synchronize()
 
 
-def _wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace a method by a function that takes the instance and the bound original."""
-    original = next(vars(each)[name] for each in owner.__mro__ if name in vars(each))
-
-    def replace(function: Callable[..., Any]) -> None:
-        @wraps(getattr(owner, name))
-        def method(self: Any = None) -> Any:
-            return function(self, original.__get__(self, owner))
-
-        setattr(owner, name, method)
-
-    return replace
-
-
-def _steer(connector: type, strategies: ModuleType, plugins: ModuleType) -> None:
-    @_wrap(connector, "_choose_auto_accelerator")
-    def choose_accelerator(self: Any, original: Callable[[], str]) -> str:
-        # A script that names a strategy, such as ddp_spawn, was written for other devices.
-        plain = self is not None and self._strategy_flag == "auto"
-        chosen = original()
-        return NAME if chosen == "cpu" and plain else chosen
-
-    @_wrap(connector, "_choose_strategy")
-    def choose_strategy(self: Any, original: Callable[[], Any]) -> Any:
-        if not isinstance(self.accelerator, _Accelerator):
-            return original()
-        if len(self._parallel_devices) > 1 or self._num_nodes_flag > 1:
-            return "ddp"
-        return strategies.SingleDeviceStrategy(device=_DEVICE)
-
-    @_wrap(connector, "_check_and_init_precision")
-    def choose_precision(self: Any, original: Callable[[], Any]) -> Any:
-        settings = vars(self)
-        precision = settings.get("_precision_flag") or settings.get("_precision_input")
-        given = settings.get("_precision_plugin_flag") or settings.get("_precision_instance")
-        is_mixed = precision in ("16-mixed", "bf16-mixed")
-        if isinstance(self.accelerator, _Accelerator) and is_mixed and given is None:
-            return plugins.MixedPrecision(precision, NAME)
-        return original()
-
-
-def _keep_ddp_off_cuda(strategy: type, name: str) -> None:
-    @_wrap(strategy, name)
-    def device_ids(self: Any, original: Callable[[], Any]) -> Any:
-        """With ids, Lightning builds the DDP module on a CUDA stream."""
-        return None if self.root_device.type == NAME else original()
-
-
 def adapt(package: ModuleType) -> None:
-    def part(name: str) -> ModuleType:
-        return importlib.import_module(f"{package.__name__}.{name}")
-
-    accelerators, strategies = part("accelerators"), part("strategies")
+    accelerators = importlib.import_module(f"{package.__name__}.accelerators")
     if accelerators.XLAAccelerator.is_available():
         return
-    if hasattr(package, "Trainer"):
-        registry, device_ids = accelerators.AcceleratorRegistry, "determine_ddp_device_ids"
-        connector = part("trainer.connectors.accelerator_connector")._AcceleratorConnector
-    else:
-        registry, device_ids = accelerators.ACCELERATOR_REGISTRY, "_determine_ddp_device_ids"
-        connector = part("connector")._Connector
-
+    is_trainer = hasattr(package, "Trainer")
+    registry = accelerators.AcceleratorRegistry if is_trainer else accelerators.ACCELERATOR_REGISTRY
     # Strategies that spawn processes pickle their accelerator, which is found again by this name.
     name = "TpuAccelerator"
     members = {"__module__": accelerators.__name__}
     vars(accelerators)[name] = type(name, (_Accelerator, accelerators.Accelerator), members)
-    registry.register(NAME, vars(accelerators)[name], "deferfuse's tpu device", override=True)
-    _steer(connector, strategies, part("plugins"))
-    _keep_ddp_off_cuda(strategies.DDPStrategy, device_ids)
+    registry.register(
+        DEVICE_NAME, vars(accelerators)[name], "deferfuse's tpu device", override=True
+    )
+    lightning_connectors.steer(package, is_trainer, _Accelerator, _DEVICE)

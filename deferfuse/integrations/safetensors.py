@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from deferfuse.record.device import NAME
+from deferfuse.compat import patches
+from deferfuse.config import DEVICE_NAME
 from deferfuse.tpu.devices import check_device
 
 
 def _translated(device: Any) -> Any:
-    if not isinstance(device, str | torch.device) or str(device).partition(":")[0] != NAME:
+    if not isinstance(device, str | torch.device) or str(device).partition(":")[0] != DEVICE_NAME:
         return device
     check_device(device)
     return 0
@@ -40,7 +41,7 @@ class _StandIn(type):
 
 
 def adapt(module: ModuleType) -> None:
-    original = module.safe_open
+    original = patches.SAFETENSORS.current(module)
     if not isinstance(original, _StandIn):
         members = {"__wrapped__": original, "__doc__": original.__doc__}
-        vars(module)["safe_open"] = _StandIn("safe_open", (), members)
+        patches.SAFETENSORS.replace(lambda _: _StandIn("safe_open", (), members), module)

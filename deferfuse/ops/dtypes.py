@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+
+from deferfuse.compat.torch_internals import unobserved
+from deferfuse.graph.arrays import ArrayType, Sizes
 
 _NAMES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -22,6 +25,14 @@ TO_TORCH = {dtype: torch_dtype for torch_dtype, dtype in FROM_TORCH.items()}
 BOOL, BYTE = np.dtype(np.bool_), np.dtype(np.uint8)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+@lru_cache(maxsize=4096)
+def array_type(shape: Sizes, dtype: torch.dtype) -> ArrayType:
+    """How the device holds a storage of this shape and dtype."""
+    if dtype in FROM_TORCH:
+        return ArrayType(shape, FROM_TORCH[dtype])
+    return ArrayType((math.prod(shape) * dtype.itemsize,), BYTE)
 
 
 def is_floating(dtype: np.dtype) -> bool:
@@ -80,7 +91,7 @@ def _saturation(dtype: np.dtype) -> np.float32 | None:
     """
     if dtype.itemsize > 1:
         return None
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unobserved():
         limit = torch.tensor(1e9, dtype=torch.float32, device="cpu").to(TO_TORCH[dtype]).item()
     return np.float32(limit) if math.isfinite(limit) else None
 

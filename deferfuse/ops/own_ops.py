@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from deferfuse.ops.schemas import Op, find_op
+from deferfuse.compat.torch_internals import Op
+from deferfuse.ops.schemas import find_op
 
 _library = torch.library.Library("deferfuse", "FRAGMENT")
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from jax import Array
 
+from deferfuse.compat.torch_internals import Op
 from deferfuse.graph.plan import HEAVY, LIGHT
 from deferfuse.ops import schemas
-from deferfuse.ops.schemas import Op
 
 aten: Any = torch.ops.aten
 
@@ -20,7 +20,7 @@ Arguments = Mapping[str, Any]
 
 # Keyword-only parameters that a lowering may declare in order to be given them.
 _NEEDS = frozenset({"result", "results", "require", "seed", "precision"})
-# Numbers that a lowering may ask to see as they are. csrc/repeat.h tells these apart exactly.
+# Numbers that a lowering may ask to see as they are. csrc/signature.h tells these apart exactly.
 SPECIAL_VALUES = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
 
 
@@ -51,6 +51,7 @@ class Memory(enum.Enum):
     """What an op does with its tensors' memory, where its schema does not say."""
 
     UNTOUCHED = enum.auto()  # it makes or rearranges tensors without reading them
+    MEASURED = enum.auto()  # it fills a new tensor, and takes only sizes from its argument
     REPLACED = enum.auto()  # it gives a tensor another storage, or another size
     ADDRESSED = enum.auto()  # its composite kernel reads a CPU tensor through its address
 
@@ -80,6 +81,9 @@ class OpSpec:
     accepts: Callable[[Arguments], bool] | None = None
     # For a platform, the dtypes for which its compiler refuses, aborts or crawls. They fall back.
     limits: Mapping[str, Collection[torch.dtype]] = field(default_factory=dict)
+    # An argument whose elements must lie in [0, end), that end, and one more value that they may
+    # have. A block can then find a bad batch at the call.
+    indices: Callable[[Arguments], tuple[str, int, int]] | None = None
     shapes: Shapes = _UNKNOWN
     memory: Memory | None = None
     # Each result element needs only the same element of each operand.
@@ -89,6 +93,8 @@ class OpSpec:
     pads: bool = False
     # Padded, it holds a temporary that grows with the square of a length.
     quadratic: bool = False
+    # Its kernel, for every backend, only calls other ops, and the same ones for one signature.
+    only_calls_ops: bool = False
     # It only moves bits, so every platform takes it in every dtype.
     only_copies: bool = False
     # Its results add up along a model's depth, and it reads each operand's elements many times.
@@ -159,10 +165,11 @@ def elementwise(
     return lowering(*targets, fuses=True, promotion=promotion, **options)
 
 
-def describe(*packets: Any, **fields: Any) -> None:
-    """Say what is known of the overloads that have no lowering."""
-    spec = OpSpec(**fields)
-    UNLOWERED.update((op, spec) for packet in packets for op in schemas.overloads(packet))
+def describe(*targets: Any, **fields: Any) -> None:
+    """Say what is known of these overloads, or packets of them, where they have no lowering."""
+    for target in targets:
+        overloads = [target] if isinstance(target, Op) else schemas.overloads(target)
+        UNLOWERED.update(dict.fromkeys(overloads, OpSpec(**fields)))
 
 
 def decomposition(*targets: Any) -> Callable[[Function], Function]:

@@ -5,9 +5,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload as Op
 
-__all__ = ["Op"]
+from deferfuse.compat import torch_internals
+from deferfuse.compat.torch_internals import Op, schema_of
 
 # Arguments that shape a call's results, and that no lowering needs.
 PLUMBING = frozenset(
@@ -29,12 +29,12 @@ def find_op(name: str, overload: str = "") -> Op:
 
 
 def has_kernel(op: Op, key: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return torch_internals.has_kernel(op.name(), key)
 
 
 def is_composite(op: Op) -> bool:
     """Whether the op is defined by the ops that it calls, and so reaches no backend."""
-    is_known = torch._C._dispatch_has_kernel(op.name())
+    is_known = torch_internals.is_dispatched(op.name())
     return is_known and has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
 
 
@@ -55,7 +55,7 @@ def type_name(argument: Any) -> str:
 
 
 def meaningful_keywords(op: Op) -> set[str]:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     return (
         {each.name for each in arguments if each.kwarg_only and not is_out(each)}
         - PLUMBING
@@ -67,14 +67,14 @@ def overloads(packet: Any) -> Iterator[Op]:
     """The packet's overloads that the dispatcher knows. TorchScript adds others."""
     for name in packet.overloads():
         op = getattr(packet, name)
-        if torch._C._dispatch_has_kernel(op.name()):
+        if torch_internals.is_dispatched(op.name()):
             yield op
 
 
 def primary_overloads(packet: Any) -> Iterator[Op]:
     """The packet's overloads that reach a backend, less those with `out=`."""
     for op in overloads(packet):
-        if not is_composite(op) and not any(map(is_out, op._schema.arguments)):
+        if not is_composite(op) and not any(map(is_out, schema_of(op).arguments)):
             yield op
 
 
@@ -82,7 +82,7 @@ def _inputs(op: Op) -> list[tuple[str, str]]:
     """What an op's forms have in common. A factory's `out=` form has no dtype."""
     return [
         (each.name if each.kwarg_only else "", str(each.type))
-        for each in op._schema.arguments
+        for each in schema_of(op).arguments
         if not is_out(each)
         and each.name not in PLUMBING
         and not (each.kwarg_only and each.name == "dtype")
@@ -98,7 +98,7 @@ def functional_name(name: str) -> str:
 @cache
 def functional_form(op: Op) -> Op | None:
     """The op that an in-place or `out=` form is derived from."""
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     if (
         op.namespace != "aten"
         or torch.Tag.inplace_view in op.tags
@@ -118,23 +118,23 @@ def element_overloads(op: Op) -> list[Op]:
     if (
         op.namespace != "aten"
         or not name.startswith(FOREACH)
-        or any(map(is_out, op._schema.arguments))
+        or any(map(is_out, schema_of(op).arguments))
     ):
         return []
     name = name.removeprefix(FOREACH)
     packet = getattr(torch.ops.aten, _ELEMENTS.get(name, name), None)
     # A list of numbers that arrives as one tensor has no element in a plan.
     if packet is None or any(
-        each.name == "scalars" and type_name(each) == "Tensor" for each in op._schema.arguments
+        each.name == "scalars" and type_name(each) == "Tensor" for each in schema_of(op).arguments
     ):
         return []
-    kinds = [type_name(each) for each in op._schema.arguments]
+    kinds = [type_name(each) for each in schema_of(op).arguments]
     candidates = [
-        each for each in primary_overloads(packet) if len(each._schema.arguments) >= len(kinds)
+        each for each in primary_overloads(packet) if len(schema_of(each).arguments) >= len(kinds)
     ]
 
     def distance(candidate: Op) -> tuple[bool, int]:
-        own_kinds = [type_name(each) for each in candidate._schema.arguments]
+        own_kinds = [type_name(each) for each in schema_of(candidate).arguments]
         return own_kinds[: len(kinds)] != kinds, len(own_kinds)
 
     return sorted(candidates, key=distance)

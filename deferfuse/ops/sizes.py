@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from jax import Array
+from jax import Array, export
 from jax.errors import InconclusiveDimensionOperation
+
+is_symbolic = export.is_symbolic_dim
 
 
 def axis_of(array: Array, dim: int) -> int:

@@ -5,18 +5,24 @@ from deferfuse.ops.registry import Memory, Shapes, aten, describe
 describe(
     *(aten.empty, aten.empty_strided, aten.empty_like, aten.empty_permuted, aten.new_empty),
     *(aten.new_empty_strided, aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes),
-    *(aten.is_same_size, aten.is_set_to, aten.is_pinned, aten._has_same_storage_numel),
+    *(aten.is_same_size, aten.is_set_to, aten._has_same_storage_numel),
     aten._fused_sdp_choice,
     memory=Memory.UNTOUCHED,
 )
 describe(aten.set_, aten.resize_, aten.resize_as_, aten._resize_output_, memory=Memory.REPLACED)
 describe(
     *(aten._pack_padded_sequence, aten._ctc_loss, aten._ctc_loss_backward),
-    aten._nested_tensor_from_tensor_list,
+    *(aten._nested_tensor_from_tensor_list, aten.is_pinned, aten._pad_packed_sequence),
+    *(aten.tensor_split.tensor_indices_or_sections, aten.ctc_loss.Tensor),
+    *(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data),
     memory=Memory.ADDRESSED,
 )
 describe(
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
+    shapes=Shapes.COPIED,
+    memory=Memory.MEASURED,
+)
+describe(
     *(aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal),
     *(aten.addmm, aten.baddbmm, aten.binary_cross_entropy_with_logits),
     shapes=Shapes.COPIED,

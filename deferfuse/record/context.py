@@ -1,6 +1,6 @@
 """The settings that a plan captures besides its call: the precision, and the stream's pin.
 
-csrc/repeat.h puts the same ones in its signatures.
+csrc/signature.h puts the same ones in its signatures.
 """
 
 import enum
@@ -8,9 +8,10 @@ import enum
 import torch
 
 from deferfuse.compat.thread_settings import ThreadSetting
-from deferfuse.record import device
+from deferfuse.compat.torch_internals import float32_precision, set_float32_precision
+from deferfuse.record import native
 
-# A stream's id holds its pin, as an index of PINS, and its priority. csrc/streams.h mirrors these.
+# A stream's id holds its pin, as an index of PINS, and its priority. The shim mirrors these.
 PINS = (None, "dense", "sparse")
 PIN_BITS, HIGH_PRIORITY = 3, 4
 
@@ -28,15 +29,14 @@ local_precision = ThreadSetting("deferfuse.precision")
 # `set_float32_matmul_precision` also sets oneDNN's flag, which is "none" until then. So that
 # tells a chosen "highest" from PyTorch's default, which reads the same.
 _BY_FLAG = {"bf16": Precision.DEFAULT, "tf32": Precision.HIGH, "ieee": Precision.HIGHEST}
-_flag = torch._C._get_fp32_precision_getter
 
 
 def chosen_precision() -> Precision | None:
     """What the user has asked for on this thread, or None for the platform's default."""
     if (local := local_precision.get()) is not None:
         return Precision(local)
-    chosen = _BY_FLAG.get(_flag("mkldnn", "matmul"))
-    if chosen is None and _flag("cuda", "matmul") == "tf32":
+    chosen = _BY_FLAG.get(float32_precision("mkldnn", "matmul"))
+    if chosen is None and float32_precision("cuda", "matmul") == "tf32":
         from deferfuse.backends.pjrt import client
 
         # `allow_tf32` asks for speed, and a TPU's default has more.
@@ -46,10 +46,10 @@ def chosen_precision() -> Precision | None:
 
 def report_medium_as_default() -> None:
     """Have `get_float32_matmul_precision` say what a TPU does, and leave the CPU's ops exact."""
-    if _flag("mkldnn", "matmul") == "none":
+    if float32_precision("mkldnn", "matmul") == "none":
         torch.set_float32_matmul_precision("medium")
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "none")
+        set_float32_precision("mkldnn", "matmul", "none")
 
 
 def current_pin() -> str | None:
-    return None if device.shim is None else PINS[device.shim.current_stream() & PIN_BITS]
+    return None if native.shim is None else PINS[native.shim.current_stream() & PIN_BITS]

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from deferfuse import config
 from deferfuse.compat.thread_settings import ThreadSetting
-from deferfuse.record import device
+from deferfuse.record import native
 
 _local = ThreadSetting("deferfuse.mode")
 
@@ -32,8 +32,8 @@ def _checked(mode: Any) -> EagerMode:
 def _store(mode: EagerMode) -> EagerMode:
     global _global_mode
     _global_mode = mode
-    if device.shim is not None:
-        device.shim.set_global_mode(mode.value)
+    if native.shim is not None:
+        native.shim.set_global_mode(mode.value)
     return mode
 
 

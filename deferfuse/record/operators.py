@@ -1,14 +1,16 @@
 """What recording needs to know of an op, whatever it is called with."""
 
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
+from deferfuse.compat.torch_internals import Key, Op, call_kernel, schema_of
+from deferfuse.compat.untraced import untraced
 from deferfuse.ops import registry, schemas
 from deferfuse.ops.registry import Memory, OpSpec, Shapes
-from deferfuse.ops.schemas import Op
 
 Values = list[Any]
 
@@ -30,6 +32,18 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+class Treatment(enum.IntEnum):
+    """What a block does with an op, whatever it is called with. csrc/plan.h mirrors it."""
+
+    PLANNED = 0
+    COPY = 1  # planned too, unless it only converts known integers
+    FACTORY = 2  # planned too, and it reads only the sizes of its tensor
+    VIEW = 3  # it touches no memory
+    COMPOSITE = 4  # its kernel runs, and the ops that it calls come back
+    AT_ONCE = 5
+    EXCLUSIVE = 6  # at once, and as if it wrote all its arguments
+
+
 class Operator:
     """An op overload. A call's `values` are all its arguments, in the order of its schema."""
 
@@ -37,7 +51,7 @@ class Operator:
         self.op = op
         self.name: str = op.overloadpacket.__name__
         self.functional_name = schemas.functional_name(self.name)
-        self.arguments: list[Any] = op._schema.arguments
+        self.arguments: list[Any] = schema_of(op).arguments
         self.names = [each.name for each in self.arguments]
         self._defaults = [each.default_value for each in self.arguments]
         self._positional = sum(not each.kwarg_only for each in self.arguments)
@@ -53,7 +67,7 @@ class Operator:
         self.is_addressing = op in registry.UNLOWERED and (
             registry.UNLOWERED[op].memory is Memory.ADDRESSED
         )
-        # Defined by the ops that it calls. A mode sees one only where autograd is off, and
+        # Defined by the ops that it calls. A block sees one only where autograd is off, and
         # `reshape` or `to` may then compute as well as view.
         self.composite = (
             schemas.is_composite(op) and self.lowering is None and op not in registry.DECOMPOSITIONS
@@ -78,7 +92,7 @@ class Operator:
             if elements:
                 self.lowering, self.parameters = (
                     registry.LOWERINGS[elements[0]],
-                    elements[0]._schema.arguments,
+                    schema_of(elements[0]).arguments,
                 )
         # Whether a call's plan may hold a matrix product, as any decomposition may.
         self.multiplies = (
@@ -96,7 +110,33 @@ class Operator:
             if kind in ("SymInt", "int", "number") and not self.varying[index]
         ]
         # For each result, the argument that it hands back, if any.
-        self.returned = [self._argument_of(each) for each in op._schema.returns]
+        self.returned = [self._argument_of(each) for each in schema_of(op).returns]
+
+    def _treatment(self) -> Treatment:
+        if self.resizes:
+            return Treatment.EXCLUSIVE
+        if self.metadata_only:
+            return Treatment.VIEW
+        if self.is_addressing:
+            return Treatment.AT_ONCE
+        if self.composite or self.spec.only_calls_ops or self.op.namespace == "profiler":
+            return Treatment.COMPOSITE
+        # Draws come from the CPU's own generator, so a block changes no random number.
+        if self.random and (self.lowering is None or "seed" in self.lowering.needs):
+            is_own = schemas.has_kernel(self.op, "CPU") or self.op.namespace != "aten"
+            return Treatment.AT_ONCE if is_own else Treatment.COMPOSITE
+        if self.lowering is None and (self.data_dependent or self.rewrite):
+            return Treatment.AT_ONCE if self.data_dependent else Treatment.EXCLUSIVE
+        if self.spec.memory is Memory.MEASURED and not self.written:
+            return Treatment.FACTORY
+        return Treatment.COPY if self.spec.only_copies else Treatment.PLANNED
+
+    @untraced
+    def for_the_shim(self) -> tuple[int, int, bool, bool, int]:
+        """The fields of `Operator` in csrc/plan.h."""
+        varying = sum(flag << index for index, flag in enumerate(self.varying[:64]))
+        written = sum(1 << index for index in self.written if index < 64)
+        return varying, written, self.spec.mutates is not None, self.multiplies, self._treatment()
 
     def is_varying(self, parameter: Any) -> bool:
         if self.lowering is None or parameter.name in self.lowering.static:
@@ -126,9 +166,9 @@ class Operator:
         positional, keywords = self.split(values)
         return self.op(*positional, **keywords)
 
-    def call_kernel(self, key: torch._C.DispatchKey, values: Values) -> Any:
+    def call_kernel(self, key: Key, values: Values) -> Any:
         positional, keywords = self.split(values)
-        return self.op._op_dk(key, *positional, **keywords)
+        return call_kernel(self.op, key, *positional, **keywords)
 
     def replaced(self, values: Values, **replacements: Any) -> Values:
         """`values` with the named arguments changed, where the op has them."""

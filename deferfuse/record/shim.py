@@ -20,7 +20,7 @@ from deferfuse.errors import DeviceUnavailableError
 
 _SOURCES = Path(__file__).with_name("csrc")
 _SUPPORTED = ((2, 11), (2, 14))
-_WITHOUT_IT = "`with deferfuse.defer_and_fuse():` works on CPU tensors without it."
+_WITHOUT_IT = "Without it, `with deferfuse.defer_and_fuse():` runs its ops one by one."
 
 
 def check_torch_version() -> None:

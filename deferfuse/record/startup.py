@@ -1,94 +1,111 @@
-"""What the first use of either door sets up."""
+"""What the first use of the device or of a block sets up. Importing this imports no jax."""
 
 import atexit
-import contextlib
+import os
 import threading
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from deferfuse import ops
-from deferfuse.backends.pjrt import client
-from deferfuse.frontends.device import addresses, optimizer_state
-from deferfuse.graph.program import Program
-from deferfuse.graph.region import decode_nodes
-from deferfuse.liveness.analysis import analyze
-from deferfuse.record import context, modes, profiling
-from deferfuse.runtime import options
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.plans import known_plans
-from deferfuse.runtime.tape import Tape
+from deferfuse import config, spans
+from deferfuse.compat import patches, torch_internals
+from deferfuse.compat.untraced import untraced
+from deferfuse.errors import DeviceUnavailableError
+from deferfuse.graph.cuts import Reason
+from deferfuse.record import context, modes, native, shim
+
+lock = threading.RLock()
+_started_in: int | None = None  # the process that started XLA
 
 
-class _Tapes(threading.local):
-    def __init__(self) -> None:
-        self.block: Tape | None = None  # of this thread's `defer_and_fuse` block
+def is_started() -> bool:
+    return _started_in == os.getpid()
 
 
-this_thread = _Tapes()
-open_tapes: list[Tape] = []
+def is_in_bad_fork() -> bool:
+    return _started_in not in (None, os.getpid())
 
 
-def own_tapes() -> list[Tape]:
-    """The device's tape, and that of this thread's block."""
-    return [tape for tape in open_tapes if tape is this_thread.block or tape is modes.device.shim]
-
-
-def _after_optimizer_step(*arguments: Any) -> None:
-    """A step's end is the best place for a cut, and is known from the very first step."""
-    if not torch.compiler.is_compiling() and modes.device.is_started():
-        for tape in own_tapes():
-            launcher.materialize(tape, "optimizer step", wait=False)
-
-
-def _flush() -> None:
-    if modes.device.is_started():
-        launcher.pool.flush()
-
-
-def _before_exit() -> None:
-    _flush()
-    # XLA's threads must not be running a program while the interpreter frees its buffers.
-    if modes.device.is_started() and launcher.lock.acquire(timeout=5):
-        with contextlib.suppress(Exception):
-            launcher.wait_for_device()
-        launcher.lock.release()
-
-
+@untraced
 def start() -> None:
+    """Open the platform and load the lowerings."""
+    global _started_in
+    if is_in_bad_fork():
+        raise DeviceUnavailableError(
+            "The tpu device cannot be used in a forked child of a process that has used it. "
+            "Use the 'spawn' start method, or keep the child's tensors on the CPU."
+        )
+    with lock:
+        if _started_in is None:
+            shim.check_torch_version()
+            _open()
+            _hook_into_python()
+            _started_in = os.getpid()
+
+
+def _open() -> None:
+    from deferfuse import ops
+    from deferfuse.backends.pjrt import client
+    from deferfuse.record import call, route
+    from deferfuse.runtime.runtime import runtime
+
     modes.global_mode()
-    launcher.pool.configure()
+    config.fast_path()
+    runtime.start()
     client.device()
     ops.load()
     if client.backend().rounds_products:
         context.report_medium_as_default()
-    profiling.follow_the_profiler()
+    if native.shim is not None:
+        native.shim.start(route, call.LANDMARKS)
+
+
+def _hook_into_python() -> None:
+    from deferfuse.record.frontend import own_frontends
+    from deferfuse.runtime import launch_spans
+    from deferfuse.runtime.runtime import runtime
+
+    def after_optimizer_step(*arguments: Any) -> None:
+        """A step's end is the best place for a cut, and is known from the very first step."""
+        if not torch.compiler.is_compiling() and is_started():
+            for frontend in own_frontends():
+                frontend.cuts.cut(Reason.OPTIMIZER_STEP)
+
+    def follow_profiler(original: Callable[[bool], None], enable: bool) -> None:
+        original(enable)
+        if enable and is_started():
+            runtime.catch_up()  # or earlier compiles would launch their regions from unseen threads
+        launch_spans.reasons.clear()
+        spans.enabled = enable
+        if native.shim is not None:
+            native.shim.set_profiling(enable)
+
+    def publish() -> None:
+        if is_started():
+            runtime.publish_compiles()
+
+    def stop() -> None:
+        publish()
+        if is_started():
+            runtime.stop()
+
+    register_optimizer_step_post_hook(after_optimizer_step)
+    patches.PROFILER.wrap(follow_profiler)
+    follow_profiler(lambda _: None, torch_internals.is_profiling())
+    patches.PRINTING.wrap(_format_on_the_host)
     # JAX warns at every fork, such as a DataLoader's. A child that uses the device gets an error.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
-    addresses.stand_in()
-    register_optimizer_step_pre_hook(optimizer_state.before_step)
-    register_optimizer_step_post_hook(_after_optimizer_step)
-    atexit.register(_before_exit)
-    # Clients of object stores need executors, which close before `atexit` handlers run.
-    with contextlib.suppress(RuntimeError):
-        threading._register_atexit(_flush)  # type: ignore[attr-defined]
+    atexit.register(stop)
+    # Clients of object stores need executors.
+    torch_internals.before_threads_end(publish)
 
 
-def pending_programs(tensors: Sequence[torch.Tensor]) -> list[Program]:
-    """For each door, the program for its share of `tensors`, or else for all its live values."""
-    programs = []
-    for tape in own_tapes():
-        device_type = "cpu" if tape is this_thread.block else modes.device.NAME
-        with torch._C.DisableTorchFunction():
-            share = [tensor for tensor in tensors if tensor.device.type == device_type]
-            words, count, offsets, values = tape.peek(share)
-        if share or not tensors:
-            programs.append(analyze(decode_nodes(words, count, known_plans), values, (), offsets))
-    return [replace(each, options=options.chosen) for each in programs if each.nodes]
+def _format_on_the_host(original: Callable[..., str], tensor: torch.Tensor, indent: int) -> str:
+    """As PyTorch does for its own lazy devices."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    is_ours = is_plain and tensor.device.type == config.DEVICE_NAME
+    with torch_internals.outside_the_block():
+        return original(tensor.cpu() if is_ours else tensor, indent)

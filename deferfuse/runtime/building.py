@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from deferfuse import ops
+from deferfuse import ops, spans
 from deferfuse.backends.pjrt import client, compiler
 from deferfuse.backends.pjrt.buffers import is_out_of_memory
 from deferfuse.backends.pjrt.compiler import Executable
@@ -43,14 +43,16 @@ def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
 
 def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
     function = (ProgramFunction if program.bounds is None else PaddedFunction)(program)
-    return compiler.lower(function, program.argument_types, program.donations), function.checks
+    with spans.span("lower"):
+        return compiler.lower(function, program.argument_types, program.donations), function.checks
 
 
 def _compile(program: Program) -> Compiled:
     module, checks = lower(program)
     options = compiler.options_with(program.options)
     results = _result_types(program, checks)
-    return Compiled(Executable.compile(module, options, results, program.ranks), checks)
+    with spans.span("compile"):
+        return Compiled(Executable.compile(module, options, results, program.ranks), checks)
 
 
 def _first_refused(program: Program) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from deferfuse.cache.key import CacheKey
 from deferfuse.errors import RecompileWarning, user_line
+from deferfuse.graph.cuts import Reason
 from deferfuse.graph.differences import Difference, difference_from_nearest
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import Graph
@@ -31,7 +32,7 @@ class Build:
 
 class Journal:
     def __init__(self) -> None:
-        self.cuts: Counter[tuple[str, str]] = Counter()  # by reason and line
+        self.cuts: Counter[tuple[Reason, str]] = Counter()  # by reason and line
         self.fallbacks: Counter[tuple[str, str, str]] = Counter()  # by op, line and reason
         self.all_fallbacks: Counter[tuple[str, str, str]] = Counter()  # `clear` leaves these
         self.builds: deque[Build] = deque(maxlen=_MOST_BUILDS)
@@ -45,7 +46,7 @@ class Journal:
         self.fallbacks.clear()
         self.builds.clear()
 
-    def note_cut(self, reason: str) -> None:
+    def note_cut(self, reason: Reason) -> None:
         self.cuts[reason, user_line() if len(self.cuts) < _MOST_PLACES else "other lines"] += 1
 
     def note_fallback(self, name: str, reason: str) -> None:

@@ -65,8 +65,9 @@ class Meter:
         self.allocated += kept
 
     def add(self, identity: int, buffer: Buffer) -> None:
-        size = self.sizes[identity] = size_of(buffer)
-        self.used += size
+        size = size_of(buffer)
+        self.used += size - self.sizes.get(identity, 0)
+        self.sizes[identity] = size
         self.allocated += size
         self.peak = max(self.peak, self.used)
 

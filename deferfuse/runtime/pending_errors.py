@@ -3,7 +3,7 @@
 import builtins
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from deferfuse.backends.pjrt.buffers import Buffer, DeviceError, download, is_out_of_memory
 from deferfuse.errors import CompileError, user_line
-from deferfuse.graph.region import FIRST_INPUT, Region
+from deferfuse.graph.region import FIRST_INPUT, Node, Region
 from deferfuse.ops.tracing import Check
 from deferfuse.runtime.plans import line_text
 from deferfuse.runtime.recipes import Recipe
@@ -26,9 +26,12 @@ diagnoses: list[Callable[[], "Fault | None"]] = []
 class Fault:
     error: type[Exception]
     message: str
+    first_value: int = 0  # of the op at fault, in its region
 
     @classmethod
     def of(cls, error: Exception) -> "Fault":
+        if isinstance(error, FailedInput):
+            return error.fault
         if isinstance(error, CompileError):
             return cls(CompileError, str(error))
         if is_out_of_memory(error):
@@ -38,6 +41,9 @@ class Fault:
                 return fault
         return cls(RuntimeError, f"A launch failed on the tpu device. {error}")
 
+    def of_node(self, node: Node) -> "Fault":
+        return replace(self, first_value=node.first_value)
+
     def at_call(self) -> Exception:
         return self.error(self.message)
 
@@ -46,6 +52,13 @@ class Fault:
             f"{self.message}\nIt was deferred, and found when {user_line()} read a result. "
             "Set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the call."
         )
+
+
+class FailedInput(Exception):
+    """A region reads a value that could not be made, and so has no buffer."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
 
 
 class _Launch(NamedTuple):
@@ -70,13 +83,12 @@ def _raised(launch: _Launch) -> dict[int, Fault]:
         node = nodes[check.node]
         error_type = getattr(builtins, check.error, None) or getattr(torch.linalg, check.error)
         line = line_text(launch.region.lines[node.first_line])
-        faults.setdefault(
-            check.node, Fault(error_type, f"{node.plan.name} at {line} {check.message}.")
-        )
+        message = f"{node.plan.name} at {line} {check.message}."
+        faults.setdefault(check.node, Fault(error_type, message, node.first_value))
     return faults
 
 
-class Ledger:
+class PendingErrors:
     """Follows launches in order, reading each one's flags only once they are ready."""
 
     def __init__(self) -> None:

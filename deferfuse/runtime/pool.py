@@ -8,7 +8,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
-from deferfuse import config
+from deferfuse import config, spans
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
@@ -61,7 +61,7 @@ class Pool:
     def __init__(self) -> None:
         self.tier1: RecentlyUsed[CacheKey, Compiled] = RecentlyUsed(0)
         self.tiers: list[Tier] = []
-        self.forbidden = 0  # the depth of `no_recompile` scopes
+        self.forbidden: list[None] = []  # one for each `no_recompile` scope that is open
         self._builds: dict[CacheKey, Job] = {}
         self._threads = ThreadPoolExecutor(min(max(os.cpu_count() or 1, 2), 8), _THREAD_NAME)
 
@@ -85,13 +85,22 @@ class Pool:
             job.future, job.build = running.future, running.build
         else:
             job.build = journal.note_build(recipe.key, recipe.graph, recipe.program)
-            try:
-                job.future = self._threads.submit(self._obtain, job.build, self.forbidden > 0)
-            except RuntimeError:
-                # The executor closes with the main thread, before other threads and exit handlers.
-                job.future.set_result(self._obtain(job.build, self.forbidden > 0))
+            job.future = self._start(job.build)
             self._builds[recipe.key] = job
         return job
+
+    def _start(self, build: Build) -> Future[Compiled | None]:
+        # The profiler sees no other thread. And the executor closes with the main thread, before
+        # other threads and exit handlers end.
+        if not spans.enabled:
+            with contextlib.suppress(RuntimeError):
+                return self._threads.submit(self._obtain, build, bool(self.forbidden))
+        future: Future[Compiled | None] = Future()
+        try:
+            future.set_result(self._obtain(build, bool(self.forbidden)))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def prepare(self, recipe: Recipe) -> None:
         """Start on an executable that nothing needs yet."""
@@ -137,7 +146,9 @@ class Pool:
             with contextlib.ExitStack() as held:
                 for tier in self.tiers:
                     held.enter_context(tier.building(build.key))
-                return self._look_up(build) or self._compile(build, forbidden)
+                with spans.span("shared_cache_lookup"):
+                    found = self._look_up(build)
+                return found or self._compile(build, forbidden)
         except BaseException:
             build.outcome = "failed" if build.program.bounds is None else "not bounded"
             raise

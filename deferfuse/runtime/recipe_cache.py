@@ -9,8 +9,7 @@ from deferfuse.liveness.analysis import analyze
 from deferfuse.runtime import options
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, window_of
-from deferfuse.shapes.policy import dynamism
-from deferfuse.shapes.size_models import BoundedRecipe
+from deferfuse.shapes.policy import size_policy
 
 _MOST_NODES = 500_000
 # Beyond this many live sets for one op sequence, liveness flickers, as reference cycles make it.
@@ -78,7 +77,7 @@ def _program_for(graph: Graph, family: _Family) -> Program:
     return exact
 
 
-class RecipeBook:
+class RecipeCache:
     def __init__(self) -> None:
         self.recipes: RecentlyUsed[tuple[bytes, object], Recipe] = RecentlyUsed(_MOST_NODES)
         self._families: RecentlyUsed[bytes, _Family] = RecentlyUsed(_MOST_NODES)
@@ -89,7 +88,7 @@ class RecipeBook:
         if (
             recipe is not None
             and (recipe.offsets == region.offsets or recipe.accepts(region.offsets))
-            and (not isinstance(recipe, BoundedRecipe) or dynamism.is_current(recipe))
+            and (recipe.padding is None or size_policy.is_current(recipe.padding))
         ):
             return recipe
         graph = decode(region.fingerprint, known_plans) if recipe is None else recipe.graph
@@ -104,8 +103,8 @@ class RecipeBook:
         program = _program_for(graph, family)
         if options.chosen:
             program = replace(program, options=options.chosen)
-        family.has_settled |= isinstance(recipe, BoundedRecipe) and recipe.has_settled
-        make = Recipe if family.has_settled else dynamism.recipe_for
-        recipe = make(region, graph, program)
+        family.has_settled |= bool(recipe and recipe.padding and recipe.padding.has_settled)
+        chosen = program if family.has_settled else size_policy.padded(region, graph, program)
+        recipe = Recipe(region, graph, chosen)
         self.recipes.put(name, recipe, cost)
         return recipe

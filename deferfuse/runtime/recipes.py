@@ -9,15 +9,12 @@ from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import SLIDING, Program
-from deferfuse.graph.region import FIRST_INPUT, Graph, Region
+from deferfuse.graph.region import FIRST_INPUT, FLAGS, Graph, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.ops.tracing import has_flags
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.meter import NOTHING
-
-# Ids of one region: its live values, then results that no storage wants. The last is its flags.
-ID_BLOCK = 2**24
-FLAGS = ID_BLOCK - 1
+from deferfuse.shapes.size_models import Padding
 
 _MOST_UPLOADS = 32
 
@@ -29,14 +26,16 @@ def window_of(plan: Plan, view: View) -> Window | None:
 class Recipe:
     """A program, and how one fingerprint's inputs, numbers and live values map onto it."""
 
-    sizes = b""  # the words of a bounded program's true sizes
-
-    def __init__(
-        self, region: Region, graph: Graph, program: Program, key: CacheKey | None = None
-    ) -> None:
-        self.program = program
+    def __init__(self, region: Region, graph: Graph, chosen: Program | Padding) -> None:
         self.graph = graph
-        self.key: CacheKey = key or key_of(program, options_key())
+        if isinstance(chosen, Padding):
+            self.padding: Padding | None = chosen
+            self.program = program = chosen.program
+            self.key = CacheKey(chosen.structure, chosen.dimensions, options_key())
+        else:
+            self.padding = None
+            self.program = program = chosen
+            self.key = key_of(program, options_key())
         self.eliminated = len(graph.nodes) - len(program.nodes)
         self.offsets = region.offsets
         inputs = [FIRST_INPUT - operand for operand in program.inputs]
@@ -52,7 +51,8 @@ class Recipe:
         self.unwanted = [place for place in self.places if place >= len(ranks)]
         self.places += [FLAGS] * self.has_flags
         # One op, with no check, that takes all the region's inputs and makes all its values.
-        self.is_plain = len(graph.nodes) == 1 and not self.has_flags and self.inputs is None
+        is_alone = len(graph.nodes) == 1 and self.inputs is None
+        self.is_plain = is_alone and not self.has_flags and self.padding is None
         self._gathers = [
             (
                 dtype,
@@ -81,6 +81,8 @@ class Recipe:
 
     def accepts(self, offsets: bytes) -> bool:
         """Whether the program is right for these offsets too."""
+        if self.padding is not None:
+            return False
         words = np.frombuffer(offsets, np.int64)
         positions, values = self._fixed
         if positions.size and (words[positions] != values).any():
@@ -90,7 +92,8 @@ class Recipe:
 
     def vectors(self, region: Region) -> list[Buffer]:
         """The region's numbers on the device. They are kept, as an upload costs a launch."""
-        data = region.numbers + (region.offsets if self.moves else self.sizes)
+        sizes = b"" if self.padding is None else self.padding.words
+        data = region.numbers + (region.offsets if self.moves else sizes)
         vectors = self._uploads.get(data)
         if vectors is None:
             if len(self._uploads) >= _MOST_UPLOADS:

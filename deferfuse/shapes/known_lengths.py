@@ -12,25 +12,25 @@ def _varying_values(program: Program) -> set[int]:
     varying = set()
     for node in program.nodes:
         plan = node.plan
-        for twin, _ in node.twins:
+        for variant, _ in node.variants:
             for operand, read in zip(node.operands, plan.reads, strict=True):
-                if twin.storages[read] != plan.storages[read]:
+                if variant.storages[read] != plan.storages[read]:
                     varying.add(operand)
-            types = zip(node.values, plan.result_types, twin.result_types, strict=True)
+            types = zip(node.values, plan.result_types, variant.result_types, strict=True)
             varying.update(value for value, ours, theirs in types if ours != theirs)
     return varying
 
 
 def at_known_lengths(program: Program, forms: Sequence[Form]) -> list[np.ndarray]:
-    """Nothing if there are no twins, or if an op that has none works on what varies."""
-    count = min((len(node.twins) for node in program.nodes if node.twins), default=0)
+    """Nothing if there are no variants, or if an op that has none works on what varies."""
+    count = min((len(node.variants) for node in program.nodes if node.variants), default=0)
     varying = _varying_values(program) if count else set()
-    if any(varying & {*node.operands, *node.values} for node in program.nodes if not node.twins):
+    if any(varying & {*node.operands, *node.values} for node in program.nodes if not node.variants):
         return []
     found = []
     for index in range(count):
         outlines = [
-            (Form.of(*node.twins[index]) if node.twins else form).outline
+            (Form.of(*node.variants[index]) if node.variants else form).outline
             for node, form in zip(program.nodes, forms, strict=True)
         ]
         pairs = zip(outlines, forms, strict=True)

@@ -15,18 +15,17 @@ from deferfuse.cache.key import wiring
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
-from deferfuse.graph.region import FIRST_INPUT, Graph, Region, unpack
-from deferfuse.runtime.recipes import ID_BLOCK, Recipe
+from deferfuse.graph.region import FIRST_INPUT, ID_BLOCK, Graph, Region, unpack
 from deferfuse.shapes.forms import Form, Role
 from deferfuse.shapes.guess import at_other_lengths
 from deferfuse.shapes.known_lengths import at_known_lengths
 from deferfuse.shapes.ladder import Ladder
 from deferfuse.shapes.rules import SizeRules
-from deferfuse.shapes.size_models import BoundedRecipe, Model, Sighting
+from deferfuse.shapes.size_models import Model, Observation, Padding
 
 _MOST_NUMBERS = 2**23
 _MOST_FORMS = 2**17  # in steps
-_MOST_SIGHTINGS, _MOST_MODELS = 32, 16
+_MOST_OBSERVATIONS, _MOST_MODELS = 32, 16
 # A fixed model runs one op at many shapes, so a lone op needs more evidence than a region.
 _SHAPES_TO_BOUND = {False: 3, True: 6}
 # A shape has settled when it makes up this many of its family's recent launches. In Strict mode
@@ -41,7 +40,7 @@ UNEXPLAINED = "its sizes could not be analysed"
 
 @dataclass
 class _Family:
-    numbers: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=_MOST_SIGHTINGS))
+    numbers: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=_MOST_OBSERVATIONS))
     models: deque[Model] = field(default_factory=lambda: deque(maxlen=_MOST_MODELS))
     launches: deque[bytes] = field(default_factory=deque)
     counts: Counter[bytes] = field(default_factory=Counter)
@@ -52,10 +51,12 @@ class _Declaration(NamedTuple):
     expiry: int
 
 
-def _evidence(family: _Family, sighting: Sighting, expected: bool = False) -> list[np.ndarray]:
+def _evidence(
+    family: _Family, observation: Observation, expected: bool = False
+) -> list[np.ndarray]:
     """Earlier numbers that differ from these in the same places, if they show a varying size."""
-    numbers, is_size = sighting.numbers, sighting.roles != Role.PLACE
-    needed = 2 if expected else _SHAPES_TO_BOUND[len(sighting.program.nodes) == 1]
+    numbers, is_size = observation.numbers, observation.roles != Role.PLACE
+    needed = 2 if expected else _SHAPES_TO_BOUND[len(observation.program.nodes) == 1]
     if len(family.numbers) + 1 < needed:
         return []
     groups: dict[bytes, list[np.ndarray]] = {}
@@ -73,17 +74,17 @@ def _evidence(family: _Family, sighting: Sighting, expected: bool = False) -> li
     return []
 
 
-class Dynamism:
+class SizePolicy:
     """The caller holds the runtime's lock."""
 
     def __init__(self) -> None:
-        self.exact_scopes = 0
-        self.foreseen: list[Recipe] = []  # to compile now, since they will probably be needed
+        self.exact_scopes: list[None] = []  # one for each that is open, on any thread
+        self.foreseen: list[Padding] = []  # to compile now, since they will probably be needed
         self._is_on: bool | None = None
         self._families: RecentlyUsed[int, _Family] = RecentlyUsed(_MOST_NUMBERS)
         self._forms: RecentlyUsed[tuple[int, tuple[int, ...]], Form] = RecentlyUsed(_MOST_FORMS)
-        self._makers: RecentlyUsed[int, BoundedRecipe] = RecentlyUsed(4096)  # by first id
-        self._lone: deque[tuple[_Family, Sighting]] = deque(maxlen=16)
+        self._makers: RecentlyUsed[int, Padding] = RecentlyUsed(4096)  # by first id
+        self._lone: deque[tuple[_Family, Observation]] = deque(maxlen=16)
         self._declared: dict[int, _Declaration] = {}
         self._ladders: dict[int, Ladder] = {}  # by declared bound
         self._clock = 0
@@ -114,7 +115,7 @@ class Dynamism:
             size: _Declaration(ladder, self._clock + _DECLARATION_LIFE),
         }
 
-    def _sight(self, region: Region, graph: Graph, program: Program) -> Sighting:
+    def _observe(self, region: Region, graph: Graph, program: Program) -> Observation:
         program, forms = replace(program, offsets=unpack(region.offsets)), []
         for node in program.nodes:
             identity = node.plan.id, program.offsets_of(node)
@@ -124,7 +125,7 @@ class Dynamism:
             forms.append(form)
         outlines = [form.outline for form in forms]
         donors = [operand in graph.consumed for operand in program.inputs]
-        return Sighting(
+        return Observation(
             region,
             graph,
             program,
@@ -134,35 +135,35 @@ class Dynamism:
             np.concatenate([each.numbers for each in outlines]),
         )
 
-    def _hints(self, sighting: Sighting) -> dict[int, Ladder]:
+    def _hints(self, observation: Observation) -> dict[int, Ladder]:
         """Lengths that are known to vary: those of padded inputs, and those just declared."""
         self._clock += 1
         self._declared = {
             size: each for size, each in self._declared.items() if each.expiry >= self._clock
         }
         hints = {size: each.ladder for size, each in self._declared.items()}
-        for operand in sighting.program.inputs if len(self._makers) else ():
-            identity = sighting.region.inputs[FIRST_INPUT - operand]
+        for operand in observation.program.inputs if len(self._makers) else ():
+            identity = observation.region.inputs[FIRST_INPUT - operand]
             maker = self._makers.get(identity - identity % ID_BLOCK)
             if maker is not None:
                 hints = maker.lengths_of(identity % ID_BLOCK) | hints
         return {size: each for size, each in hints.items() if each.declared or self.is_automatic}
 
-    def _guessed(self, sighting: Sighting, hints: dict[int, Ladder]) -> Model | None:
+    def _guessed(self, observation: Observation, hints: dict[int, Ladder]) -> Model | None:
         lengths = [size for size in hints if size > 1]
-        others = at_known_lengths(sighting.program, sighting.forms)
-        others = others or [at_other_lengths(sighting.program, sighting.forms, lengths)]
-        rules = SizeRules.fit([sighting.numbers, *others], sighting.roles)
-        return None if rules is None else Model(rules, [sighting.numbers], hints)
+        others = at_known_lengths(observation.program, observation.forms)
+        others = others or [at_other_lengths(observation.program, observation.forms, lengths)]
+        rules = SizeRules.fit([observation.numbers, *others], observation.roles)
+        return None if rules is None else Model(rules, [observation.numbers], hints)
 
     def _new_model(
-        self, family: _Family, sighting: Sighting, hints: dict[int, Ladder]
+        self, family: _Family, observation: Observation, hints: dict[int, Ladder]
     ) -> Model | None:
-        # Once a guess has missed, two sightings are a better guide than another guess.
+        # Once a guess has missed, two observations are a better guide than another guess.
         expected = bool(hints and family.models)
-        observed = _evidence(family, sighting, expected) if self.is_automatic or hints else []
-        if not observed or (rules := SizeRules.fit(observed, sighting.roles)) is None:
-            return self._guessed(sighting, hints) if hints else None
+        observed = _evidence(family, observation, expected) if self.is_automatic or hints else []
+        if not observed or (rules := SizeRules.fit(observed, observation.roles)) is None:
+            return self._guessed(observation, hints) if hints else None
         model = Model(rules, observed, hints)
         if (start := model.start_of_growth(observed)) is not None:
             self._foresee(start)
@@ -172,10 +173,13 @@ class Dynamism:
         """Bound the programs that led up to a growing loop: the next prompt has another length."""
         ladder = Ladder.around(start)
         while self._lone:
-            family, sighting = self._lone.pop()
+            family, observation = self._lone.pop()
             shapes = [
                 each.shape
-                for each in (*sighting.program.inputs.values(), *sighting.program.outputs.values())
+                for each in (
+                    *observation.program.inputs.values(),
+                    *observation.program.outputs.values(),
+                )
             ]
             near = [
                 size
@@ -184,55 +188,53 @@ class Dynamism:
                 if start - _LEAD <= size <= start and size > 1
             ]
             if near and len(family.numbers) == 1 and not family.models:
-                model = self._guessed(sighting, {Counter(near).most_common(1)[0][0]: ladder})
-                if model is not None and (recipe := model.recipe_for(sighting)) is not None:
+                model = self._guessed(observation, {Counter(near).most_common(1)[0][0]: ladder})
+                if model is not None and (padding := model.padding_for(observation)) is not None:
                     family.models.append(model)
-                    self.foreseen.append(recipe)
+                    self.foreseen.append(padding)
 
-    def recipe_for(self, region: Region, graph: Graph, program: Program) -> Recipe:
-        """A bounded recipe for a new region, if it should have one, or else an exact one."""
+    def padded(self, region: Region, graph: Graph, program: Program) -> Padding | Program:
+        """How to pad a new region, or else its exact program, which may remark on why."""
         is_wanted = self.is_automatic or self._ladders
         if not is_wanted or not program.nodes or program.has_effect:
-            return Recipe(region, graph, program)
+            return program
         try:
             return self._choose(region, graph, program)
         except Exception as error:
             # Padding only saves compiles, so no program is lost over it.
-            return Recipe(region, graph, replace(program, remark=f"{UNEXPLAINED}: {error!r}"))
+            return replace(program, remark=f"{UNEXPLAINED}: {error!r}")
 
-    def _choose(self, region: Region, graph: Graph, program: Program) -> Recipe:
-        sighting = self._sight(region, graph, program)
-        family = self._families.get(sighting.structure) or _Family()
-        hints = self._hints(sighting)
+    def _choose(self, region: Region, graph: Graph, program: Program) -> Padding | Program:
+        observation = self._observe(region, graph, program)
+        family = self._families.get(observation.structure) or _Family()
+        hints = self._hints(observation)
         models = (each for each in family.models if each.is_declared or self.is_automatic)
-        model = next((each for each in models if each.rules.solve(sighting.numbers)), None)
-        if model is None and (model := self._new_model(family, sighting, hints)) is not None:
+        model = next((each for each in models if each.rules.solve(observation.numbers)), None)
+        if model is None and (model := self._new_model(family, observation, hints)) is not None:
             family.models.appendleft(model)
-        if not any(np.array_equal(each, sighting.numbers) for each in family.numbers):
-            family.numbers.append(sighting.numbers)
+        if not any(np.array_equal(each, observation.numbers) for each in family.numbers):
+            family.numbers.append(observation.numbers)
         self._families.put(
-            sighting.structure, family, 256 + sighting.numbers.size * len(family.numbers)
+            observation.structure, family, 256 + observation.numbers.size * len(family.numbers)
         )
         if model is None:
-            self._lone.append((family, sighting))
-            if self.is_automatic and _evidence(family, sighting):
+            self._lone.append((family, observation))
+            if self.is_automatic and _evidence(family, observation):
                 program = replace(program, remark="too many sizes vary independently to be bounded")
-            return Recipe(region, graph, program)
-        return model.recipe_for(sighting) or Recipe(
-            region, graph, replace(program, remark=model.refusal)
-        )
+            return program
+        return model.padding_for(observation) or replace(program, remark=model.refusal)
 
-    def is_current(self, recipe: BoundedRecipe) -> bool:
-        return recipe.is_current() and (recipe.model.is_declared or self.is_automatic)
+    def is_current(self, padding: Padding) -> bool:
+        return padding.is_current() and (padding.model.is_declared or self.is_automatic)
 
-    def note_launch(self, region: Region, recipe: BoundedRecipe, may_compile: bool) -> None:
-        """Retires the recipe if its shape has settled, or deserves a tighter bound."""
-        self._makers.put(region.first, recipe)
-        family = self._families.get(recipe.key.shapeless)
-        if family is None or recipe.model.is_declared or not may_compile:
+    def note_launch(self, region: Region, padding: Padding, may_compile: bool) -> None:
+        """Retires the padding if its shape has settled, or deserves a tighter bound."""
+        self._makers.put(region.first, padding)
+        family = self._families.get(padding.structure)
+        if family is None or padding.model.is_declared or not may_compile:
             return
-        recipe.note_launch()
-        enough, window = _SETTLED[len(recipe.program.nodes) == 1]
+        padding.note_launch()
+        enough, window = _SETTLED[len(padding.program.nodes) == 1]
         family.launches.append(region.fingerprint)
         family.counts[region.fingerprint] += 1
         if len(family.launches) > window:
@@ -240,12 +242,12 @@ class Dynamism:
             family.counts[oldest] -= 1
             if not family.counts[oldest]:
                 del family.counts[oldest]
-        recipe.has_settled = family.counts[region.fingerprint] >= enough
+        padding.has_settled = family.counts[region.fingerprint] >= enough
 
 
-dynamism = Dynamism()
+size_policy = SizePolicy()
 
 
 def declare(size: int, bound: int | None) -> None:
     """Say that a length of what is about to be recorded varies, up to `bound` if that is known."""
-    dynamism.declare(size, bound)
+    size_policy.declare(size, bound)

@@ -1,4 +1,4 @@
-"""A model of how one family's sizes vary, and the recipes that launch it padded."""
+"""A model of how one family's sizes vary, and how each of its regions is padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deferfuse.cache.key import CacheKey
 from deferfuse.graph.arrays import ArrayType, Sizes
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import Graph, Region, pack
 from deferfuse.liveness.analysis import donations_between
-from deferfuse.runtime.building import options_key
-from deferfuse.runtime.recipes import Recipe
+from deferfuse.ops.sizes import is_symbolic
 from deferfuse.shapes import symbols
 from deferfuse.shapes.bounds import Bounds
 from deferfuse.shapes.forms import Form
@@ -27,7 +25,7 @@ _COSTLY_BYTES = 2**24
 _SHORT = 8
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     """A program at one size."""
 
     region: Region
@@ -97,9 +95,9 @@ class Model:
             each.bound_for(size - margin) + margin for each, size, margin in ladders
         )
 
-    def refuse(self, recipe: "BoundedRecipe", error: Exception) -> None:
+    def refuse(self, padding: "Padding", error: Exception) -> None:
         """An op may only need to know that a length is not tiny, as the top five of it do."""
-        if recipe.limits[0] == self._lowest:
+        if padding.limits[0] == self._lowest:
             pairs = list(zip(self._lowest, self._smallest, strict=True))
             modest = tuple(max(low, min(seen, _SHORT)) for low, seen in pairs)
             if self._retries and self._lowest != tuple(self._smallest):
@@ -111,31 +109,31 @@ class Model:
                     str(error) if is_named else f"it could not be compiled padded: {error}"
                 )
 
-    def _layout(self, sighting: Sighting, limits: tuple[Sizes, Sizes]) -> _Layout:
-        bounds, program = Bounds(self.rules, *limits, sighting.forms), sighting.program
+    def _layout(self, observation: Observation, limits: tuple[Sizes, Sizes]) -> _Layout:
+        bounds, program = Bounds(self.rules, *limits, observation.forms), observation.program
         highest = {name: high for name, (_, high) in bounds.ranges.items()}
         values = [
-            symbols.padded(each, highest) if symbols.is_symbolic(each) else 0
+            symbols.padded(each, highest) if is_symbolic(each) else 0
             for each in symbolic_values(replace(program, bounds=bounds))
         ]
         types = bounds.edges(program, values)
         inputs, outputs = (
             {each: types[each] for each in edge} for edge in (program.inputs, program.outputs)
         )
-        donations = donations_between(program.nodes, inputs, outputs, sighting.graph.consumed)
+        donations = donations_between(program.nodes, inputs, outputs, observation.graph.consumed)
         dimensions = fingerprint((self.rules.description(), limits, donations))
         return _Layout(bounds, list(inputs.values()), list(outputs.values()), donations, dimensions)
 
-    def recipe_for(self, sighting: Sighting) -> "BoundedRecipe | None":
-        sizes = self.rules.solve(sighting.numbers)
+    def padding_for(self, observation: Observation) -> "Padding | None":
+        sizes = self.rules.solve(observation.numbers)
         if self.refusal or sizes is None:
             return None
         self._smallest = list(map(min, self._smallest, sizes))
         self._lowest = tuple(map(min, self._lowest, sizes))
         limits = self.limits(sizes)
         if limits not in self._layouts:
-            self._layouts[limits] = self._layout(sighting, limits)
-        return BoundedRecipe(self, sighting, sizes, limits, self._layouts[limits])
+            self._layouts[limits] = self._layout(observation, limits)
+        return Padding(self, observation, sizes, limits, self._layouts[limits])
 
     def lengths(self, sizes: Sequence[int]) -> dict[int, Ladder]:
         """The lengths that follow a symbol closely."""
@@ -150,44 +148,40 @@ class Model:
             ladder.note_costly_launch(size, bound)
 
 
-class BoundedRecipe(Recipe):
-    """Its program's inputs and outputs have their padded types."""
+class Padding:
+    """How one region runs padded. The inputs and outputs of `program` have their padded types."""
 
     def __init__(
         self,
         model: Model,
-        sighting: Sighting,
+        observation: Observation,
         sizes: list[int],
         limits: tuple[Sizes, Sizes],
         layout: _Layout,
     ) -> None:
-        self.exact = exact = sighting.program
-        program = replace(
+        self.exact = exact = observation.program
+        self.region, self.graph = observation.region, observation.graph
+        self.program = replace(
             exact,
             inputs=dict(zip(exact.inputs, layout.inputs, strict=True)),
             outputs=dict(zip(exact.outputs, layout.outputs, strict=True)),
             donations=layout.donations,
             bounds=layout.bounds,
         )
-        key = CacheKey(
-            sighting.structure, fingerprint((layout.dimensions, exact.options)), options_key()
-        )
-        super().__init__(sighting.region, sighting.graph, program, key)
+        # The first two parts of its key.
+        self.structure = observation.structure
+        self.dimensions = fingerprint((layout.dimensions, exact.options))
         self.model, self.limits, self._sizes = model, limits, sizes
-        self.is_plain = self.has_settled = False
-        self.sizes = pack(sizes)
-        pairs = zip(self.places, exact.outputs.values(), layout.outputs, strict=False)
-        # The true shape of each padded result, by its place.
+        self.has_settled = False
+        self.words = pack(sizes)
+        # The true shape of each padded result, by its place among the live values.
         self.true_shapes = {
-            place: true.shape
-            for place, true, padded in pairs
-            if true != padded and place not in self.unwanted
+            place: exact.outputs[value].shape
+            for place, value in enumerate(self.graph.live)
+            if exact.outputs[value] != self.program.outputs[value]
         }
         made = sum(kind.nbytes for node in exact.nodes for kind in node.plan.result_types)
         self._is_costly = made >= _COSTLY_BYTES
-
-    def accepts(self, offsets: bytes) -> bool:
-        return False
 
     def is_current(self) -> bool:
         is_retired = self.has_settled or self.model.refusal

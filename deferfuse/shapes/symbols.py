@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from deferfuse.compat import jax_internals
+from deferfuse.ops.sizes import is_symbolic
 
 Dimension = Any  # an int, or an expression in symbols
 
@@ -17,7 +18,6 @@ _EXACT: dict[str, Callable[[Any, Any], Any]] = {
     "max": jax.numpy.maximum,
     "min": jax.numpy.minimum,
 }
-is_symbolic: Callable[[Any], bool] = jax.export.is_symbolic_dim
 
 
 def make(ranges: Mapping[str, tuple[int, int]]) -> Sequence[Dimension]:

@@ -4,10 +4,11 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from deferfuse import distributed as _distributed
+from deferfuse.distributed import registration as _distributed
+from deferfuse.frontends.device import registration as _device
 from deferfuse.frontends.dynamo import backend as _compile
-from deferfuse.record import device as _device
 from deferfuse.record import modes as _modes
+from deferfuse.record import startup as _startup
 from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
 from deferfuse.tpu import compiler, distributed, pallas
@@ -107,7 +108,7 @@ default_generators: tuple[object, ...]
 
 # PyTorch calls these two by name.
 _lazy_init = _device.activate
-_is_in_bad_fork = _device.is_in_bad_fork
+_is_in_bad_fork = _startup.is_in_bad_fork
 
 
 class _Module(ModuleType):
@@ -140,7 +141,7 @@ class _Module(ModuleType):
 
     @property
     def default_generators(self) -> tuple[object, ...]:
-        return (_device.shim.default_generator(),) if is_available() else ()
+        return (_device.require_shim().default_generator(),) if is_available() else ()
 
 
 def _register() -> None:

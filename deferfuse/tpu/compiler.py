@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from deferfuse.record import device
+from deferfuse.record import startup
 from deferfuse.runtime import options as store
 
 __all__ = ["custom_compiler_options"]
@@ -25,10 +25,10 @@ def _publish() -> None:
     for scope in _scopes.values():
         merged.update(scope)
     chosen = tuple(sorted(merged.items()))
-    if device.is_started():
-        from deferfuse.runtime.launcher import launcher
+    if startup.is_started():
+        from deferfuse.runtime.runtime import runtime
 
-        launcher.choose_options(chosen)
+        runtime.choose_options(chosen)
     else:
         store.chosen = chosen
 
@@ -49,7 +49,7 @@ def _allow_excess_precision(allowed: bool) -> None:
 @lru_cache(maxsize=1024, typed=True)
 def _tried(name: str, value: Any) -> tuple[str, Any]:
     """The option as XLA takes it. It is tried now: at a later read, an op would take the blame."""
-    device.start_runtime()
+    startup.start()
     from deferfuse.runtime import building
 
     option = name, value

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from deferfuse.record import device as registration
+from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device import identity
+from deferfuse.frontends.device import registration as registration
 
 Device = torch.device | str | int | None
 
@@ -22,19 +24,19 @@ def check_device(device: Device) -> None:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != registration.NAME:
+        if device.type != DEVICE_NAME:
             raise ValueError(f"Expected a tpu device, but got: {device}")
         device = device.index
-    if device is not None and not registration.is_own_index(device):
+    if device is not None and not identity.is_own_index(device):
         raise ValueError(f"tpu:{device} does not exist: a process has one device, tpu:0.")
 
 
 def is_available() -> bool:
-    return registration.shim is not None
+    return identity.is_registered
 
 
 def is_initialized() -> bool:
-    return registration.is_active()
+    return identity.is_active()
 
 
 def device_count() -> int:
@@ -58,7 +60,7 @@ def device(device: Device) -> Iterator[None]:
 def synchronize(device: Device = None) -> None:
     """Launch all that is pending, and wait for it."""
     check_device(device)
-    registration.activate().synchronize()
+    registration.synchronize()
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from deferfuse.record import device as registration
+from deferfuse.frontends.device import registration as registration
 from deferfuse.tpu.devices import Device, check_device, is_available
 
 

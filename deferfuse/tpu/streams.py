@@ -5,18 +5,20 @@ from typing import Any, Self
 
 import torch
 
-from deferfuse.record import device as registration
+from deferfuse.compat.torch_internals import DEVICE_TYPE_CODE
+from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device import registration as registration
 from deferfuse.record.context import HIGH_PRIORITY, PIN_BITS, PINS
 from deferfuse.tpu.devices import Device, check_device
 
-_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
+_DEVICE_TYPE = DEVICE_TYPE_CODE
 
 
 def _checked(value: Any, kind: type[torch.Stream] | type[torch.Event]) -> Any:
     """PyTorch's own methods take any object for a stream or an event, and may crash on it."""
     if not isinstance(value, kind):
         raise TypeError(f"Expected a torch.{kind.__name__}, but got {type(value).__name__}.")
-    if value.device.type != registration.NAME:
+    if value.device.type != DEVICE_NAME:
         raise ValueError(f"Expected a tpu {kind.__name__.lower()}, but got one of {value.device}.")
     return value
 
@@ -33,7 +35,7 @@ class Stream(torch.Stream):
         if pinned not in PINS:
             raise ValueError(f'pinned must be "dense", "sparse" or None, not {pinned!r}.')
         registration.require_shim()
-        fresh = torch.Stream(registration.NAME, priority=priority)
+        fresh = torch.Stream(DEVICE_NAME, priority=priority)
         return super().__new__(cls, fresh.stream_id | PINS.index(pinned), 0, _DEVICE_TYPE)
 
     @property
@@ -85,7 +87,7 @@ class Event(torch.Event):
             raise NotImplementedError("A tpu event cannot be shared between processes.")
         registration.require_shim()
         return super().__new__(
-            cls, registration.NAME, enable_timing=bool(enable_timing), blocking=bool(blocking)
+            cls, DEVICE_NAME, enable_timing=bool(enable_timing), blocking=bool(blocking)
         )
 
     def __init__(
@@ -105,7 +107,7 @@ class Event(torch.Event):
         events = self, _checked(end_event, torch.Event)
         if not all(event.event_id for event in events):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        start, end = (registration.shim.mark_of(event.event_id) for event in events)
+        start, end = (registration.require_shim().mark_of(event.event_id) for event in events)
         if not (self._timed and getattr(end_event, "_timed", end.timed)):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         for event in events:

@@ -6,14 +6,14 @@ from torch.nn import functional
 
 from deferfuse.cache.key import key_of
 from deferfuse.graph.fingerprint import fingerprint
-from deferfuse.record import startup
+from deferfuse.record import frontend
 from tests.support import finish, on_device, start_python
 
 pytestmark = pytest.mark.usefixtures("fused")
 
 
 def key(*tensors):
-    (program,) = startup.pending_programs(tensors)
+    (program,) = frontend.pending_programs(tensors)
     return key_of(program, 0)
 
 

@@ -17,7 +17,7 @@ from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.tiers import DistantTier, Tier
 from deferfuse.runtime import building
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 from tests.support import on_device, start_python
 
 KEY, OTHER_KEY = CacheKey(1, -2, 3), CacheKey(1, -2, 4)
@@ -28,13 +28,12 @@ def run_with(monkeypatch):
     """Run one op as a new process with these tiers would, and return its compiles."""
 
     def run(*shared):
-        monkeypatch.setattr(launcher.pool, "tiers", list(shared))
-        monkeypatch.setattr(launcher.pool, "tier1", RecentlyUsed(2**30))
-        monkeypatch.setattr(launcher, "_plain", {})
+        monkeypatch.setattr(runtime._pool, "tiers", list(shared))
+        monkeypatch.setattr(runtime._pool, "tier1", RecentlyUsed(2**30))
         deferfuse.reset_stats()
         x = on_device(3)
         torch.testing.assert_close(x.exp().cpu(), x.cpu().exp())
-        launcher.pool.flush()
+        runtime._pool.flush()
         return deferfuse.stats().compiles
 
     return run

@@ -73,10 +73,10 @@ def check_fused_collectives_stay_and_keep_their_order():
         dist.all_reduce(tensor[:2] + 3, dist.ReduceOp.MIN)
 
     from deferfuse.runtime.journal import journal
-    from deferfuse.runtime.launcher import launcher
+    from deferfuse.runtime.runtime import runtime
 
     unread(own(4, 4))
-    optimized = launcher.pool.tier1.get(journal.builds[-1].key).executable.loaded.hlo_modules()
+    optimized = runtime._pool.tier1.get(journal.builds[-1].key).executable.loaded.hlo_modules()
     lines = [line for line in optimized[0].to_string().splitlines() if " all-reduce(" in line]
     assert [line.partition("f32[")[2][:3] for line in lines] == ["4,4", "1,4", "2,4"]
 
@@ -274,7 +274,7 @@ def check_compiled_graphs():
 
 
 def check_compiled_graphs_shake_hands():
-    rank, tensor, gate = dist.get_rank(), own(4, 4), group._world.session.gate
+    rank, tensor, gate = dist.get_rank(), own(4, 4), group._world.session.agreement
     compiled = torch.compile(layer, backend="tpu")
     for stage, handshakes in (("DISPATCH_STAGE", 3), ("COMPILE_STAGE", 1)):
         gate._agreed.clear()

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from deferfuse.diagnostics import target_reports
 from deferfuse.distributed import group
 from deferfuse.runtime import building
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 
 launched = []  # the key of each
 programs = {}  # by key
 
 
 def watch():
-    launch = launcher._launch
+    launch = runtime._queue._launch
 
     def watched(region, recipe, compiled):
         if recipe.program.ranks:
@@ -26,7 +26,7 @@ def watch():
             launched.append(recipe.key)
         return launch(region, recipe, compiled)
 
-    launcher._launch = watched
+    runtime._queue._launch = watched
 
 
 @cache

@@ -144,12 +144,12 @@ def test_a_pallas_kernel_gets_its_gradient_in_either_of_two_ways(fused):
 
 
 def test_donation_reuses_the_buffer(mode):
-    from deferfuse.frontends.device.transfers import shim
-    from deferfuse.runtime.launcher import launcher
+    from deferfuse.frontends.device.tape import value_of
+    from deferfuse.runtime.runtime import runtime
 
     def address(tensor):
         torch.tpu.synchronize()
-        return launcher.buffers[shim.inspect(tensor)[2]].unsafe_buffer_pointer()
+        return runtime._values.buffers[value_of(tensor)].unsafe_buffer_pointer()
 
     x, y = torch.randn(16, 128), torch.randn(16, 128)
     given, kept = x.to("tpu") + 0, y.to("tpu")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from deferfuse.errors import FallbackWarning
-from deferfuse.frontends.device import fallback
+from deferfuse.record import fallbacks
 from deferfuse.runtime.journal import journal
-from deferfuse.shapes.policy import UNEXPLAINED, dynamism
+from deferfuse.shapes.policy import UNEXPLAINED, size_policy
 from tests.opinfo import comparison, definedness, samples
 from tests.opinfo.comparison import Mismatch
 from tests.opinfo.samples import leaves, map_tensors, tensors
@@ -122,7 +122,7 @@ class _Trial:
         return [leaves(part) for part in _PROGRAMS.get(self.check, _values)(sample.to(device))]
 
     def record(self):
-        fallback.forget_warnings()
+        fallbacks.forget_warnings()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", FallbackWarning)
             try:
@@ -250,12 +250,12 @@ def _judge(trial, result, settings, alone):
 
 
 def _declare_a_size(sample):
-    dynamism.forget()
+    size_policy.forget()
     journal.clear()
     sizes = [size for each in sample.tensors() for size in each.shape if size > 1]
     if sizes:
         size = sizes[sample.number % len(sizes)]
-        dynamism.declare(size, size + 3)
+        size_policy.declare(size, size + 3)
 
 
 def _count_padded(result):

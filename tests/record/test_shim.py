@@ -57,9 +57,11 @@ def test_without_a_compiler_torch_and_the_block_work_and_the_device_says_why(tmp
     code = """
         import pytest, torch, deferfuse
         x = torch.ones(3, requires_grad=True)
-        with deferfuse.defer_and_fuse():
-            (x * x).sum().backward()
-        assert x.grad.tolist() == [2, 2, 2] and deferfuse.stats().launches == 1
+        with pytest.warns(UserWarning, match="defers nothing.*needs a C.. compiler") as warned:
+            for _ in range(2):
+                with deferfuse.defer_and_fuse():
+                    (x * x).sum().backward()
+        assert x.grad.tolist() == [4, 4, 4] and len(warned) == 1
         assert not torch.tpu.is_available()
         with pytest.raises(deferfuse.DeviceUnavailableError, match="needs a C.. compiler.*CXX"):
             torch.ones(1, device="tpu")

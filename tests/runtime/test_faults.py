@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 from tests.conftest import MODES
 from tests.support import on_device, this_line
 
@@ -60,7 +60,7 @@ def test_failure_crosses_launches_until_it_is_overwritten(deferring_errors):
         total.cpu()
     assert total.zero_().tolist() == [[0.0, 0.0]]
     torch.tpu.synchronize()
-    assert not launcher.ledger.failed
+    assert not runtime._values.errors.failed
 
 
 def test_a_foreach_op_fails_only_the_tensor_that_was_bad(deferring_errors):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.recipe_cache import RecipeBook
+from deferfuse.runtime.recipe_cache import RecipeCache
+from deferfuse.runtime.runtime import runtime
 from tests.support import assert_matches_cpu, on_device
 
 
@@ -124,9 +124,10 @@ def test_a_host_number_is_copied_when_the_op_is_called(fused):
 
 
 def buffer_address(tensor):
+    from deferfuse.frontends.device.tape import value_of
+
     torch.tpu.synchronize()
-    value = deferfuse.record.device.shim.inspect(tensor)[2]
-    return launcher.buffers[value].unsafe_buffer_pointer()
+    return runtime._values.buffers[value_of(tensor)].unsafe_buffer_pointer()
 
 
 def test_an_update_in_place_reuses_its_own_buffer(mode):
@@ -148,23 +149,23 @@ def test_an_input_that_is_still_reachable_is_not_donated(fused):
 def test_buffers_are_freed_with_their_tensors(mode):
     gc.collect()
     torch.tpu.synchronize()
-    before = len(launcher.buffers)
+    before = len(runtime._values.buffers)
     for _ in range(20):
         chain(on_device(4, 4)).cpu()
     torch.tpu.synchronize()
-    assert len(launcher.buffers) == before
+    assert len(runtime._values.buffers) == before
 
 
 def test_a_cache_hit_analyzes_nothing(fused, monkeypatch):
     x = on_device(4, 4)
     chain(x).cpu()
     monkeypatch.delattr("deferfuse.runtime.recipe_cache.decode")
-    monkeypatch.delattr("deferfuse.record.recorder.Call")
+    monkeypatch.delattr("deferfuse.record.route.Call")
     torch.testing.assert_close(chain(x).cpu(), chain(x.cpu()))
 
 
 def test_flickering_liveness_stops_compiling(fused, monkeypatch):
-    monkeypatch.setattr(launcher, "book", RecipeBook())
+    monkeypatch.setattr(runtime._queue, "recipes", RecipeCache())
     x = on_device(7)
     for pattern in range(1, 64):
         results = [x * index for index in range(6)]

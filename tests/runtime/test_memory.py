@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from bench.workloads import thirteen_ops
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 from tests.support import on_device
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("fused")
 
 def memory_of_last_compile():
     torch.tpu.synchronize()
-    compiled = launcher.pool.tier1.get(journal.builds[-1].key)
+    compiled = runtime._pool.tier1.get(journal.builds[-1].key)
     return compiled.executable.loaded.get_compiled_memory_stats()
 
 

@@ -10,7 +10,7 @@ import torch
 import deferfuse
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.runtime import building, pool
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 from tests.support import on_device
 
 
@@ -30,7 +30,7 @@ def test_the_host_records_on_while_a_graph_compiles(fused, gate):
         optimizer.zero_grad()
         weight.square().sum().backward()
         optimizer.step()
-    assert len(launcher.queue) == 4
+    assert len(runtime._queue.regions) == 4
     gate.set()
     assert weight.tolist() == [0.5**4] * 17
     assert deferfuse.stats().compiles <= 2
@@ -58,12 +58,11 @@ def test_a_long_compile_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 
 
 def test_an_executable_evicted_from_tier_1_is_compiled_again(monkeypatch):
-    monkeypatch.setattr(launcher.pool, "tier1", RecentlyUsed(1))
-    monkeypatch.setattr(launcher, "_plain", {})
+    monkeypatch.setattr(runtime._pool, "tier1", RecentlyUsed(1))
     x = on_device(3)
     for op in (torch.sin, torch.cos, torch.sin):
         torch.testing.assert_close(op(x).cpu(), op(x.cpu()))
-    assert (deferfuse.stats().compiles, len(launcher.pool.tier1)) == (3, 1)
+    assert (deferfuse.stats().compiles, len(runtime._pool.tier1)) == (3, 1)
 
 
 def test_the_least_recently_used_entry_goes_first():

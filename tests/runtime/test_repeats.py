@@ -8,18 +8,19 @@ from torch import nn
 
 import deferfuse
 from deferfuse.graph.region import op_count
-from deferfuse.runtime import repeats
+from deferfuse.record import loops, native
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.launcher import Launcher, launcher
+from deferfuse.runtime.queue import LaunchQueue
+from deferfuse.runtime.runtime import runtime
 from tests.support import assert_matches_cpu, on_device
 
 pytestmark = pytest.mark.usefixtures("fused")
 
 
 def test_the_period_is_that_of_the_longest_repeating_tail():
-    assert repeats.period_of_tail([9, 8] + [1, 2, 3] * 5) == 3
-    assert repeats.period_of_tail(([1, 2] * 4 + [7]) * 3) == 9
-    assert repeats.period_of_tail([*range(20), 1, 1, 1, 1]) is None
+    assert loops.period_of_tail([9, 8] + [1, 2, 3] * 5) == 3
+    assert loops.period_of_tail(([1, 2] * 4 + [7]) * 3) == 9
+    assert loops.period_of_tail([*range(20), 1, 1, 1, 1]) is None
 
 
 def training(device, *, read_every=0, accumulate=1, evaluate_every=0, by_hand=False):
@@ -124,7 +125,9 @@ def regions(monkeypatch):
     """The regions that are cut, which are dropped instead of being compiled."""
     seen = []
     with monkeypatch.context() as patch:
-        patch.setattr(Launcher, "run", lambda self, region, wait=True: seen.append(region) or True)
+        patch.setattr(
+            LaunchQueue, "run", lambda self, region, wait=True: seen.append(region) or True
+        )
         yield seen
         torch.tpu.synchronize()
 
@@ -146,8 +149,8 @@ def test_any_period_leads_to_the_same_cuts_in_each_round(regions, period):
 
 def test_a_stream_with_no_repeat_is_cut_by_length(regions):
     run_stream(random.Random(0).choices(range(4), k=100_000))
-    assert {op_count(each.fingerprint) for each in regions} == {repeats.LONGEST_REGION}
-    assert deferfuse.stats().pending_ops <= repeats.LONGEST_REGION
+    assert {op_count(each.fingerprint) for each in regions} == {loops.LONGEST_REGION}
+    assert deferfuse.stats().pending_ops <= loops.LONGEST_REGION
 
 
 def test_the_cut_falls_where_little_is_live():
@@ -168,7 +171,7 @@ def test_a_stack_of_layers_is_one_launch():
 
 
 def test_uploads_held_by_pending_ops_are_bounded(monkeypatch):
-    monkeypatch.setattr("deferfuse.runtime.uploads.MOST_HELD_BYTES", 10 * 4096)
+    monkeypatch.setattr(native.shim.device_tape, "most_held_bytes", 10 * 4096)
     total = torch.zeros(()).to("tpu")
     for _ in range(50):
         total += torch.ones(1024).to("tpu").sum()
@@ -180,10 +183,10 @@ def test_nothing_grows_over_thousands_of_steps():
     def sizes():
         torch.tpu.synchronize()
         tables = (
-            launcher.buffers,
-            launcher.book.recipes,
-            launcher.pool.tier1,
-            launcher.ledger.unsettled,
+            runtime._values.buffers,
+            runtime._queue.recipes.recipes,
+            runtime._pool.tier1,
+            runtime._values.errors.unsettled,
         )
         return [*map(len, tables), torch.accelerator.memory_allocated()]
 

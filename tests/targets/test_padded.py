@@ -6,7 +6,7 @@ import torch
 from deferfuse.diagnostics import target_reports
 from deferfuse.diagnostics.survey import surveying
 from deferfuse.shapes.policy import declare
-from tests.bounds.programs import PROGRAMS, run
+from tests.shapes.programs import PROGRAMS, run
 
 pytestmark = pytest.mark.usefixtures("libtpu", "fused")
 QUICK = ("softmax", "slices")

@@ -7,7 +7,7 @@ import torch
 from torch import accelerator
 
 import deferfuse
-from deferfuse.runtime.launcher import launcher
+from deferfuse.runtime.runtime import runtime
 from tests.support import on_device
 
 MEBIBYTE = 2**20
@@ -28,7 +28,7 @@ def test_the_figures_follow_tensors(mode, before):
         second = first + 1
         view = second[5:]
         torch.tpu.synchronize()
-        assert launcher.meter.used == before + 2 * MEBIBYTE == accelerator.memory_allocated()
+        assert runtime._values.meter.used == before + 2 * MEBIBYTE == accelerator.memory_allocated()
         del second, view
     assert torch.tpu.memory_allocated() == before + MEBIBYTE
     assert torch.tpu.max_memory_allocated() == before + 2 * MEBIBYTE
@@ -73,9 +73,9 @@ def test_a_block_holds_copies_until_it_ends(before):
 
 def test_empty_cache_frees_at_once(before):
     on_device(MEBIBYTE // 4)
-    assert launcher.meter.used == before + MEBIBYTE
+    assert runtime._values.meter.used == before + MEBIBYTE
     torch.tpu.empty_cache()
-    assert launcher.meter.used == before
+    assert runtime._values.meter.used == before
     if hasattr(accelerator, "empty_host_cache"):
         accelerator.empty_host_cache()
 

@@ -8,7 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import deferfuse
-from deferfuse.runtime.launcher import Launcher, launcher
+from deferfuse import spans
+from deferfuse.runtime import launch_spans
 from tests.support import on_device, this_line
 
 STAGES = ["record", "plan", "cache_lookup", "lower", "compile", "launch"]
@@ -60,11 +61,11 @@ def test_a_file_name_cannot_break_the_trace(tmp_path):
 
 
 def test_nothing_is_left_behind():
-    methods, threads = dict(vars(Launcher)), launcher.pool._threads
     with pytest.raises(ZeroDivisionError), profile():
-        assert dict(vars(Launcher)) != methods
+        assert spans.enabled
+        on_device(3).neg()
         raise ZeroDivisionError
-    assert dict(vars(Launcher)) == methods and launcher.pool._threads is threads
+    assert not spans.enabled and not launch_spans.reasons
 
 
 def test_the_devices_own_trace_has_the_launch(fused, tmp_path):

@@ -1,20 +1,44 @@
 """Moves arrays between the host and the device."""
 
+import contextlib
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
+from deferfuse import spans
 from deferfuse.backends.pjrt import client
 from deferfuse.compat import jax_internals
 from deferfuse.compat.jax_internals import xla_client
+from deferfuse.graph.arrays import ArrayType
 
 Buffer = Any  # a jax.Array on one device, with the methods that its public type leaves out
 DeviceError = jax.errors.JaxRuntimeError
 
 # Without these an upload on the CPU may share the host's memory, or read it later.
 _COPY_NOW = xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
+_SHARE = xla_client.HostBufferSemantics.ZERO_COPY
+
+
+class _Memory:
+    """`Tensor.numpy()` would mark the user's storage as shared, and refuses bfloat16."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def array_at(owner: object, address: int, kind: ArrayType) -> np.ndarray:
+    if kind.size == 0:
+        return np.empty(kind.shape, kind.dtype)
+    return np.asarray(_Memory(owner, address, kind.nbytes)).view(kind.dtype).reshape(kind.shape)
 
 
 @cache
@@ -32,20 +56,55 @@ def use_device(device: Any) -> None:
     client.adopt(device)
     sharding.cache_clear()
     _placement.cache_clear()
+    _view_of.cache_clear()
+
+
+def _put(array: np.ndarray, semantics: Any) -> Buffer:
+    abstract, placed, devices = _placement(array.shape, array.dtype)
+    copies = semantics is _COPY_NOW
+    return xla_client.batched_device_put(
+        abstract, placed, [array], devices, True, copies, semantics, True
+    )
 
 
 def upload(array: np.ndarray) -> Buffer:
     """Copy `array` to the device. The host may change it as soon as this returns."""
-    abstract, placed, devices = _placement(array.shape, array.dtype)
-    buffer: Buffer = xla_client.batched_device_put(
-        abstract, placed, [array], devices, True, True, _COPY_NOW, True
-    )
-    return buffer
+    with spans.span("transfer_to_device"):
+        return _put(array, _COPY_NOW)
+
+
+@lru_cache(maxsize=8192)
+def _view_of(address: int, kind: ArrayType) -> Buffer | None:
+    """It owns nothing and keeps no copy, so it serves whatever next lies at that address."""
+    buffer = _put(array_at(None, address, kind), _SHARE)
+    # PjRt copies memory that is not aligned as it likes.
+    return buffer if buffer.block_until_ready().unsafe_buffer_pointer() == address else None
+
+
+def borrow(address: int, kind: ArrayType) -> Buffer:
+    """Host memory as a buffer, which must never be donated, and may be that very memory."""
+    view = _view_of(address, kind) if client.backend().is_host else None
+    return upload(array_at(None, address, kind)) if view is None else view
 
 
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
-    return np.asarray(jax_internals.to_numpy(buffer), order="C")
+    if spans.enabled:
+        with spans.span("wait"):
+            buffer.block_until_ready()
+    with spans.span("transfer_to_host"):
+        return np.asarray(jax_internals.to_numpy(buffer), order="C")
+
+
+def is_ready(buffer: Buffer) -> bool:
+    return bool(buffer.is_deleted() or buffer.is_ready())
+
+
+def wait_for(launched: Iterable[Buffer]) -> None:
+    for buffer in launched:
+        # The error belongs to whoever reads the value.
+        with contextlib.suppress(DeviceError):
+            buffer.block_until_ready()
 
 
 def result_handler(shape: tuple[int, ...], dtype: np.dtype) -> Any:

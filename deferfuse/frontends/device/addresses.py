@@ -1,12 +1,13 @@
 """What PyTorch does by a tensor's address, where a `tpu` tensor has a name and no memory."""
 
-from functools import wraps
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from deferfuse.record import device
+from deferfuse.compat import patches
+from deferfuse.config import DEVICE_NAME
 
 _WHOLE = "_deferfuse_whole"
 
@@ -17,63 +18,45 @@ def whole_of(storage: torch.UntypedStorage) -> tuple[torch.UntypedStorage, int]:
     return found
 
 
-def remember_slices() -> None:
+def _slice(original: Callable[..., Any], storage: torch.UntypedStorage, index: Any) -> Any:
     """A slice of a storage is a new one at an inner address. Tensors on it view the whole."""
-    original = torch.UntypedStorage.__getitem__
-
-    @wraps(original)
-    def getitem(storage: torch.UntypedStorage, index: Any) -> Any:
-        part = original(storage, index)
-        if isinstance(index, slice) and storage.device.type == device.NAME:
-            whole, start = whole_of(storage)
-            vars(part)[_WHOLE] = whole, start + index.indices(storage.nbytes())[0]
-        return part
-
-    torch.UntypedStorage.__getitem__ = getitem  # type: ignore[method-assign]
+    part = original(storage, index)
+    if isinstance(index, slice) and storage.device.type == DEVICE_NAME:
+        whole, start = whole_of(storage)
+        vars(part)[_WHOLE] = whole, start + index.indices(storage.nbytes())[0]
+    return part
 
 
-def export_through_dlpack() -> None:
+def _is_ours(tensor: torch.Tensor) -> bool:
+    return not torch.overrides.has_torch_function_unary(tensor) and tensor.is_tpu  # type: ignore[attr-defined]
+
+
+def _dlpack_device(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    return (DLDeviceType.kDLExtDev, 0) if _is_ours(tensor) else original(tensor)
+
+
+def _dlpack(original: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> Any:
     """PyTorch can take a `tpu` capsule back. Any other consumer must ask for the CPU's copy."""
-    describe, export = torch.Tensor.__dlpack_device__, torch.Tensor.__dlpack__
-
-    def is_ours(tensor: torch.Tensor) -> bool:
-        return not torch.overrides.has_torch_function_unary(tensor) and tensor.is_tpu  # type: ignore[attr-defined]
-
-    @wraps(describe)
-    def dlpack_device(tensor: torch.Tensor) -> Any:
-        return (DLDeviceType.kDLExtDev, 0) if is_ours(tensor) else describe(tensor)
-
-    @wraps(export)
-    def dlpack(tensor: torch.Tensor, **options: Any) -> Any:
-        stays = options.get("dl_device") in (None, (DLDeviceType.kDLExtDev, 0))
-        # A capsule holds only an address, and a storage is found by its first.
-        if is_ours(tensor) and stays and tensor.storage_offset():
-            if options.get("copy") is False:
-                raise BufferError(
-                    "A tpu tensor that starts inside its storage can be exported only as a copy."
-                )
-            options["copy"] = True
-        return export(tensor, **options)
-
-    torch.Tensor.__dlpack_device__ = dlpack_device  # type: ignore[method-assign, assignment]
-    torch.Tensor.__dlpack__ = dlpack  # type: ignore[method-assign, assignment]
+    stays = options.get("dl_device") in (None, (DLDeviceType.kDLExtDev, 0))
+    # A capsule holds only an address, and a storage is found by its first.
+    if _is_ours(tensor) and stays and tensor.storage_offset():
+        if options.get("copy") is False:
+            raise BufferError(
+                "A tpu tensor that starts inside its storage can be exported only as a copy."
+            )
+        options["copy"] = True
+    return original(tensor, **options)
 
 
-def swap_bytes_on_the_host() -> None:
-    """PyTorch swaps a storage's bytes through its address, whatever its device."""
-    original = torch.UntypedStorage._byteswap
-
-    def byteswap(storage: torch.UntypedStorage, width: int) -> None:
-        if storage.device.type != device.NAME:
-            return original(storage, width)
-        copy = storage.cpu()
-        original(copy, width)
-        storage.copy_(copy)
-
-    torch.UntypedStorage._byteswap = byteswap  # type: ignore[assignment]
+def _swap_bytes(original: Callable[..., Any], storage: torch.UntypedStorage, width: int) -> None:
+    on_host = storage.cpu() if storage.device.type == DEVICE_NAME else storage
+    original(on_host, width)
+    if on_host is not storage:
+        storage.copy_(on_host)
 
 
 def stand_in() -> None:
-    remember_slices()
-    export_through_dlpack()
-    swap_bytes_on_the_host()
+    patches.STORAGE_SLICES.wrap(_slice)
+    patches.DLPACK_DEVICE.wrap(_dlpack_device)
+    patches.DLPACK.wrap(_dlpack)
+    patches.BYTE_SWAPS.wrap(_swap_bytes)

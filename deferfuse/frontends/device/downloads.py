@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from deferfuse.record.recorder import unobserved
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.progress import is_ready
-from deferfuse.runtime.recipes import ID_BLOCK
+from deferfuse.compat.torch_internals import unobserved, viewed_by, without_subclass_overrides
+from deferfuse.graph.region import ID_BLOCK
+from deferfuse.runtime.runtime import runtime
 
 _Tensor: Any = torch.Tensor
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cpu", "requires_grad")
@@ -34,7 +33,7 @@ def _only_views(func: Callable[..., Any], args: Any) -> bool:
     return func in (_Tensor.narrow, _Tensor.select, _Tensor.view, _Tensor.view_as)
 
 
-class Arriving(torch.Tensor):
+class Downloading(torch.Tensor):
     """The class of a copy's target until its bytes are there, so that using it early waits.
 
     On CUDA such a program usually wins its race. Here it would lose it every time.
@@ -44,15 +43,15 @@ class Arriving(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with launcher.lock, torch._C.DisableTorchFunctionSubclass():
+        with runtime.uninterrupted(), without_subclass_overrides():
             # Filling a buffer piece by piece must not wait for the earlier pieces.
             if func is _Tensor.copy_ and len(args) > 1 and getattr(args[1], "is_tpu", False):
                 return func(*args, **(kwargs or {}))
             if func in _METADATA:
                 return func(*args, **(kwargs or {}))
             if _only_views(func, args):
-                return arrivals.guard(func(*args, **(kwargs or {})))
-        arrivals.finish()
+                return downloads.guard(func(*args, **(kwargs or {})))
+        downloads.finish()
         return func(*args, **(kwargs or {}))
 
 
@@ -64,24 +63,24 @@ class _Copy:
     guarded: list[torch.Tensor]
 
 
-class Arrivals:
+class PendingDownloads:
     def __init__(self) -> None:
         self.unfinished: deque[_Copy] = deque()
         self._last_copy: dict[int, _Copy] = {}  # that each guarded tensor waits for, by its `id`
         self._finishing = False
 
     def expect(self, target: torch.Tensor, value: int, complete: Callable[[], None]) -> None:
-        """The caller holds the runtime's lock."""
+        """The caller is uninterrupted."""
         self.unfinished.append(_Copy(target, value, complete, []))
         self.guard(target)
-        if target._base is not None:
-            self.guard(target._base)
+        if (whole := viewed_by(target)) is not None:
+            self.guard(whole)
 
     def guard(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.unfinished and type(tensor) in (torch.Tensor, Arriving):
+        if self.unfinished and type(tensor) in (torch.Tensor, Downloading):
             newest = self._last_copy[id(tensor)] = self.unfinished[-1]
             newest.guarded.append(tensor)
-            tensor.__class__ = Arriving
+            tensor.__class__ = Downloading
         return tensor
 
     def any_through(self, region: float) -> bool:
@@ -91,7 +90,7 @@ class Arrivals:
     def finish(self, through: float = float("inf")) -> None:
         if not self.unfinished:
             return
-        with launcher.lock, unobserved():
+        with runtime.uninterrupted(), unobserved():
             # Each copy ends in a blocking read, which comes back here.
             if self._finishing:
                 return
@@ -103,11 +102,9 @@ class Arrivals:
                 self._finishing = False
 
     def finish_ready(self) -> None:
-        """Free what can be freed without waiting. The caller holds the runtime's lock."""
+        """Free what can be freed without waiting. The caller is uninterrupted."""
         for copy in list(self.unfinished):
-            buffer = launcher.buffers.get(copy.value)
-            done = buffer is not None and is_ready(buffer) and not launcher.queue
-            if not done and len(self.unfinished) < _MOST_UNFINISHED:
+            if not runtime.is_ready(copy.value) and len(self.unfinished) < _MOST_UNFINISHED:
                 return
             self.finish(through=copy.value - copy.value % ID_BLOCK)
 
@@ -140,4 +137,4 @@ class Arrivals:
         self.unfinished.popleft()
 
 
-arrivals = Arrivals()
+downloads = PendingDownloads()

@@ -1,65 +1,41 @@
-"""Runs an op that has no lowering on the CPU, counted and warned of once.
-
-`transfers` needs the device, so it is imported late: a `defer_and_fuse` block only counts.
-"""
+"""Runs an op that has no plan on the CPU, with copies of its tensors."""
 
 import contextlib
-import warnings
 from collections import defaultdict
 from typing import Any
 
 import torch
 
-from deferfuse.counters import counters
-from deferfuse.errors import FallbackWarning, user_line
+from deferfuse.backends.pjrt import buffers
+from deferfuse.compat.torch_internals import storage_id
+from deferfuse.frontends.device import transfers
+from deferfuse.frontends.device.tape import DEVICE
 from deferfuse.graph.arrays import ArrayType, dense_order
+from deferfuse.graph.cuts import Reason
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH
-from deferfuse.record import host_memory
+from deferfuse.record import fallbacks, host_memory, native
 from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
 from deferfuse.record.planning.trials import Geometry, aligned_span, same_random_state
-from deferfuse.record.signature import storage_id
-from deferfuse.runtime.journal import journal
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_warned: set[str] = set()
-
-
-def count(operator: Operator, reason: str) -> None:
-    name = operator.op._schema.name
-    counters.fallbacks[name] += 1
-    journal.note_fallback(name, reason)
-    if name not in _warned:
-        _warned.add(name)
-        warnings.warn(
-            f"{name} at {user_line()} ran on the CPU, "
-            f"which ends the region and copies its tensors: {reason}.",
-            FallbackWarning,
-            stacklevel=2,
-        )
-
-
-def forget_warnings() -> None:
-    """Warn again of each op that falls back."""
-    _warned.clear()
 
 
 def _mirror(operator: Operator, values: Values) -> dict[int, torch.Tensor]:
     """CPU copies of the call's tensors, by id, that share memory and have strides as they do."""
-    from deferfuse.frontends.device import transfers
 
     inputs = [value for index, value in enumerate(values) if index not in operator.outs]
-    read = {storage_id(each) for each in tensors_in(inputs) if each.device == transfers.DEVICE}
+    read = {storage_id(each) for each in tensors_in(inputs) if each.device == DEVICE}
     groups = defaultdict(list)
     for tensor in tensors_in(values):
-        if tensor.device == transfers.DEVICE:
+        if tensor.device == DEVICE:
             groups[storage_id(tensor)].append(tensor)
     mirrors = {}
     for storage, group in groups.items():
         start, end = aligned_span(group)
         copy = torch.zeros(end - start, dtype=torch.uint8, device="cpu")
         if storage in read:
-            data = transfers.fetch(group[0], "fallback").reshape(-1).view(BYTE)[start:end]
-            host_memory.array_at(copy, copy.data_ptr(), ArrayType(data.shape, BYTE))[...] = data
+            data = transfers.fetch(group[0], Reason.FALLBACK).reshape(-1).view(BYTE)[start:end]
+            buffers.array_at(copy, copy.data_ptr(), ArrayType(data.shape, BYTE))[...] = data
         for each in group:
             offset = int(each.storage_offset()) - start // each.itemsize
             mirrors[id(each)] = host_memory.view_like(copy.untyped_storage(), each, offset)
@@ -68,12 +44,11 @@ def _mirror(operator: Operator, values: Values) -> dict[int, torch.Tensor]:
 
 def _call(operator: Operator, values: Values) -> list[Any]:
     """A random op takes one draw of the device's generator, and none of the CPU's."""
-    from deferfuse.frontends.device import transfers
 
     with same_random_state() if operator.random else contextlib.nullcontext():
         if operator.random:
             generator = operator.named(values).get("generator")
-            generator = generator or transfers.shim.default_generator()
+            generator = generator or native.shim.default_generator()
             offset = generator.get_offset()
             generator.set_offset(offset + 1)
             torch.default_generator.manual_seed(hash((generator.initial_seed(), offset)) % 2**63)
@@ -83,13 +58,12 @@ def _call(operator: Operator, values: Values) -> list[Any]:
 
 
 def _send(result: torch.Tensor) -> torch.Tensor:
-    from deferfuse.frontends.device import transfers
 
     geometry = Geometry.of(result)
     if dense_order(geometry.shape, geometry.strides) is None:
-        return result.to(transfers.DEVICE)
+        return result.to(DEVICE)
     layout = geometry.shape, geometry.strides
-    target = torch.empty_strided(*layout, dtype=geometry.dtype, device=transfers.DEVICE)
+    target = torch.empty_strided(*layout, dtype=geometry.dtype, device=DEVICE)
     transfers.upload(target, result)
     return target
 
@@ -129,5 +103,5 @@ def run(operator: Operator, values: Values, reason: str) -> Any:
     for tensor in tensors_in([values[index] for index in operator.mutated(values)]):
         if id(tensor) in mirrors:
             _write_back(tensor, mirrors[id(tensor)])
-    count(operator, reason)
+    fallbacks.count(operator, reason)
     return operator.from_list(sent)

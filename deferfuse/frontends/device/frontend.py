@@ -1,68 +1,35 @@
-"""The `tpu` device's door: what the shim calls when it cannot repeat a plan."""
+"""The device's frontend: transfers, checks of devices, and the fallback."""
 
-import sys
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from deferfuse import config
+from deferfuse import spans
+from deferfuse.compat.torch_internals import Key
 from deferfuse.compat.untraced import untrace_members
-from deferfuse.errors import user_line
-from deferfuse.frontends.device import fallback, operators, storages, transfers
-from deferfuse.frontends.device.downloads import arrivals
-from deferfuse.frontends.device.transfers import DEVICE, shim
-from deferfuse.graph.arrays import ArrayType
-from deferfuse.graph.tokens import Cue
+from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device import (
+    addresses,
+    fallback,
+    operators,
+    optimizer_state,
+    storages,
+    transfers,
+)
+from deferfuse.frontends.device.downloads import downloads
+from deferfuse.frontends.device.identity import is_own_index
+from deferfuse.frontends.device.tape import DEVICE, check_bounds, collect, cuts, tape
+from deferfuse.graph.cuts import Reason
 from deferfuse.ops import schemas
-from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import aten
-from deferfuse.record import startup
-from deferfuse.record.device import is_own_index
-from deferfuse.record.operators import Operator, Values, operator_of, tensors_in
-from deferfuse.record.planning.planner import CallPlan
-from deferfuse.record.planning.steps import Unplannable
-from deferfuse.record.recorder import Recorder, unobserved
-from deferfuse.record.signature import LANDMARKS
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.plans import line_number
-from deferfuse.runtime.repeats import Pacer
+from deferfuse.record import native
+from deferfuse.record.frontend import Answer, Frontend, frontends
+from deferfuse.record.operators import Operator, Values, tensors_in
+from deferfuse.runtime.runtime import runtime
 
-_LAYOUTS = (
-    torch.strided,
-    torch.sparse_coo,
-    torch.sparse_csr,
-    torch._mkldnn,  # type: ignore[attr-defined]
-    torch.sparse_csc,
-    torch.sparse_bsr,
-    torch.sparse_bsc,
-    torch.jagged,
-)
-_FORMATS = (
-    torch.contiguous_format,
-    torch.preserve_format,
-    torch.channels_last,
-    torch.channels_last_3d,
-)
-# The dispatcher passes these enumerations as integers.
-_ENUMERATIONS: dict[str, Callable[[int], Any]] = {
-    "ScalarType": shim.dtype,
-    "Layout": _LAYOUTS.__getitem__,
-    "MemoryFormat": _FORMATS.__getitem__,
-}
-
-_pacer = Pacer(shim, lambda reason: launcher.materialize(shim, reason, wait=False))
-_fast_path = config.fast_path()
 _libraries: list[torch.library.Library] = []
-
-
-class _Device:
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_cpu
-
-    def base_of(self, tensor: torch.Tensor) -> ArrayType:
-        return transfers.base_of(tensor)
 
 
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
@@ -102,18 +69,6 @@ DIRECT: dict[schemas.Op, Callable[..., Any]] = {
 PLANNERS: dict[schemas.Op, Callable[[Values], Any]] = {}
 
 
-def describe(name: str, overload: str) -> tuple[Operator, int, int]:
-    operator = operator_of(schemas.find_op(name, overload))
-    varying = sum(flag << index for index, flag in enumerate(operator.varying[:64]))
-    return operator, varying, int(bool(operator.written))
-
-
-@cache
-def _decoders(operator: Operator) -> list[tuple[int, Callable[[int], Any]]]:
-    kinds = enumerate(map(schemas.type_name, operator.arguments))
-    return [(index, _ENUMERATIONS[kind]) for index, kind in kinds if kind in _ENUMERATIONS]
-
-
 def check_devices(operator: Operator, values: Values) -> None:
     for index, value in enumerate(values):
         if isinstance(value, torch.Generator) and value.device.type != DEVICE.type:
@@ -122,7 +77,7 @@ def check_devices(operator: Operator, values: Values) -> None:
             )
         for tensor in tensors_in(value):
             if tensor.device == DEVICE:
-                transfers.check_bounds(tensor)
+                check_bounds(tensor)
             elif not tensor.is_cpu or tensor.dim() or index in operator.written:
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two "
@@ -140,103 +95,50 @@ def has_host_elements(operator: Operator, values: Values) -> bool:
     return any(each.is_cpu for each in tensors_in(lists))
 
 
-def _native(made: CallPlan) -> Any:
-    def described(kind: ArrayType) -> tuple[Any, torch.dtype]:
-        return kind.shape, TO_TORCH[kind.dtype]
+class DeviceFrontend(Frontend):
+    cuts, device_type = cuts, DEVICE_NAME
 
-    plan = made.plan
-    written = zip(plan.writes, map(described, plan.result_types), strict=False)
-    bases = [plan.storages[view.storage] for view in made.fresh]
-    fresh = [
-        (described(base), view.shape, view.strides, base.nbytes)
-        for base, view in zip(bases, made.fresh, strict=True)
-    ]
-    slots = [(slot.argument, slot.item, int(slot.kind)) for slot in plan.slots]
-    flags = plan.random, plan.checked, made.repeatable and _fast_path
-    return shim.Plan(
-        plan.id, plan.reads, made.offsets, list(written), fresh, slots, made.returns, *flags
-    )
-
-
-def record(operator: Operator, values: Values) -> tuple[Any, Any]:
-    """Return a plan for the shim to append, or None and the call's result."""
-    for index, decode in _decoders(operator):
-        if values[index] is not None:
-            values[index] = decode(values[index])
-    with unobserved():
+    def intercept(self, operator: Operator, values: Values) -> Answer | None:
         if operator.op in PLANNERS:
-            return PLANNERS[operator.op](values), None
+            return PLANNERS[operator.op](values)
         direct = DIRECT.get(operator.op, operator.rewrite)
         if direct is not None:
             positional, keywords = operator.split(values)
             result = direct(*positional, **keywords)
             if result is not NotImplemented:
-                return None, result
+                return (result,)
         # A custom op may mean to mix devices.
         if operator.op.namespace != "aten" and any(
             each.is_cpu and each.dim() for each in tensors_in(values)
         ):
-            return None, fallback.run(operator, values, "it takes CPU tensors")
+            return self.refuse(operator, values, "it takes CPU tensors")
         if has_host_elements(operator, values):
-            return None, operator.call_kernel(
-                torch._C.DispatchKey.CompositeExplicitAutograd, values
-            )
+            return (operator.call_kernel(Key.CompositeExplicitAutograd, values),)
         check_devices(operator, values)
-        try:
-            _, made = Recorder.plan(operator, values, _Device(), storages.resize_strided)
-        except Unplannable as refusal:
-            reason = str(refusal)
-        else:
-            if made.native is None:
-                made.native = _native(made)
-            return made.native, None
-        return None, fallback.run(operator, values, reason)
+        return None
 
+    def resize(self, tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        storages.resize_strided(tensor, sizes, strides)
 
-def locate() -> int:
-    return line_number(user_line())
-
-
-def pace(cue: int) -> None:
-    with launcher.lock:
-        _pacer.answer(Cue(cue))
-
-
-def _after_op(blocking: bool) -> None:
-    if not blocking:
-        launcher.launch_op(shim)
-        return
-    with launcher.lock:
-        launcher.synchronize()
-        launcher.ledger.latest = None
-        launcher.materialize(shim, "debug")
-        launcher.synchronize()
-        if launcher.ledger.latest is not None:
-            raise launcher.ledger.latest.at_call()
+    def refuse(self, operator: Operator, values: Values, reason: str) -> Answer:
+        with spans.span("fallback"):
+            return (fallback.run(operator, values, reason),)
 
 
 def synchronize() -> None:
-    launcher.materialize(shim, "synchronize")
-    launcher.synchronize()
-    arrivals.finish()
+    cuts.cut(Reason.SYNCHRONIZE)
+    runtime.synchronize()
+    downloads.finish()
     collect()
 
 
-def collect() -> None:
-    launcher.collect(shim)
-
-
-def resize_storage(whole: torch.Tensor, size: int) -> None:
-    with unobserved():
-        storages.resize_storage(whole, size)
-
-
-def open_door() -> None:
-    untrace_members(sys.modules[__name__], transfers, type(launcher))
-    startup.open_tapes.append(shim)
-    Recorder.on_forget.append(shim.forget_plans)
+def activate() -> None:
+    untrace_members(transfers)
+    frontends.append(DeviceFrontend(tape))
     # Handing each backward pass to another thread costs a third of a step's host time.
     torch.autograd.set_multithreading_enabled(False)
     _libraries.append(operators.allow_moving_parameters())
-    operators.print_from_the_host()
-    shim.activate(operators.whole_ops(DIRECT), operators.autocast_ops(), LANDMARKS, _after_op)
+    addresses.stand_in()
+    register_optimizer_step_pre_hook(optimizer_state.before_step)
+    whole, autocast = operators.whole_ops(DIRECT), operators.autocast_ops()
+    native.shim.activate_device(whole, autocast, cuts.after_strict_op, cuts.cut_and_check)

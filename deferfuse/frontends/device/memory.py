@@ -4,43 +4,31 @@ import re
 from pathlib import Path
 
 from deferfuse.backends.pjrt import client
-from deferfuse.frontends.device.transfers import shim
-from deferfuse.runtime.launcher import launcher
-
-_meter = launcher.meter
-
-
-def _bring_up_to_date() -> None:
-    launcher.collect(shim)
-    _meter.recount(launcher.buffers)
+from deferfuse.frontends.device.tape import collect
+from deferfuse.runtime.runtime import runtime
 
 
 def statistics() -> list[int]:
     """Now, at the peak, ever taken and ever freed: of values, then of the pool. Then the count."""
-    with launcher.lock:
-        _bring_up_to_date()
-        freed = max(0, _meter.used_at_reset + _meter.allocated - _meter.used)
-        values = [_meter.used, _meter.peak, _meter.allocated, freed]
-        count = len(_meter.sizes)
+    collect()
+    *values, count = runtime.memory()
     # On a GPU, XLA takes a pool from the driver and keeps it.
     pool = (client.device().memory_stats() or {}).get("pool_bytes")
     return [*values, *([pool, pool, pool, 0] if pool else values), count]
 
 
 def reset_peak() -> None:
-    with launcher.lock:
-        _bring_up_to_date()
-        _meter.peak = _meter.used
+    collect()
+    runtime.memory(reset_peak=True)
 
 
 def reset_totals() -> None:
-    with launcher.lock:
-        _bring_up_to_date()
-        _meter.allocated, _meter.used_at_reset = 0, _meter.used
+    collect()
+    runtime.memory(reset_totals=True)
 
 
 def free_and_total() -> tuple[int, int]:
-    launcher.collect(shim)
+    collect()
     total = client.total_memory()
     if figures := client.device().memory_stats():
         # A TPU sets memory aside for its programs' temporaries, apart from what is in use.

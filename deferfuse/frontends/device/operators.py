@@ -4,9 +4,15 @@ from collections.abc import Iterable
 
 import torch
 
+from deferfuse.compat.torch_internals import (
+    Op,
+    has_own_dispatch,
+    keys_of,
+    ops_with_kernels,
+    schema_of,
+)
+from deferfuse.config import DEVICE_NAME
 from deferfuse.ops import registry, schemas
-from deferfuse.ops.schemas import Op
-from deferfuse.record import device
 from deferfuse.record.operators import operator_of
 
 _LOWER_PRECISION = frozenset(
@@ -21,16 +27,14 @@ _WIDEST = frozenset({"cat", "stack", "index_copy"})
 
 
 def _aten_names(key: str) -> set[str]:
-    return {
-        name
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)
-        if name.startswith("aten::")
-    }
+    return {name for name in ops_with_kernels(key) if name.startswith("aten::")}
 
 
 def _may_change_device(op: Op) -> bool:
     """The composite kernel of an op like `full_like` must sort out where its result goes."""
-    kinds = [schemas.type_name(each) for each in op._schema.arguments if not schemas.is_out(each)]
+    kinds = [
+        schemas.type_name(each) for each in schema_of(op).arguments if not schemas.is_out(each)
+    ]
     return "Device" in kinds and "Tensor" in kinds
 
 
@@ -68,30 +72,16 @@ def autocast_ops() -> list[list[str]]:
     return groups
 
 
-def print_from_the_host() -> None:
-    """Format a copy, as PyTorch does for its own lazy devices: it takes a dozen ops and reads."""
-    original = torch._tensor_str._tensor_str
-
-    def tensor_str(tensor: torch.Tensor, indent: int) -> str:
-        is_ours = tensor.device.type == device.NAME and type(tensor) in (
-            torch.Tensor,
-            torch.nn.Parameter,
-        )
-        return str(original(tensor.cpu() if is_ours else tensor, indent))
-
-    torch._tensor_str._tensor_str = tensor_str
-
-
 def allow_moving_parameters() -> torch.library.Library:
     """Let `model.to("tpu")` keep its Parameter objects, and so tied weights and optimizers."""
 
     def is_plain(tensor: torch.Tensor) -> bool:
         dense = tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
-        is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        return dense and not is_subclass and tensor.device.type in ("cpu", "cuda", device.NAME)
+        is_subclass = has_own_dispatch(tensor)
+        return dense and not is_subclass and tensor.device.type in ("cpu", "cuda", DEVICE_NAME)
 
     def compatible(first: torch.Tensor, second: torch.Tensor) -> bool:
-        same = torch._C._dispatch_keys(first) == torch._C._dispatch_keys(second)
+        same = keys_of(first) == keys_of(second)
         return same or (is_plain(first) and is_plain(second))
 
     library = torch.library.Library("aten", "IMPL")

@@ -10,7 +10,9 @@ import torch
 
 from deferfuse import config
 from deferfuse.compat.untraced import untraced
-from deferfuse.record import device, modes
+from deferfuse.frontends.device import identity
+from deferfuse.graph.cuts import Reason
+from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,17 +35,14 @@ differences: list[str] = []  # between the ranks' regions, in a scope that Debug
 
 
 def _cut(mode: EagerMode) -> None:
-    if not device.is_active():
+    if not identity.is_active():
         return
-    from deferfuse.runtime.launcher import launcher
+    from deferfuse.frontends.device.tape import cuts
 
-    with launcher.lock:
-        launcher.ledger.latest = None
-        launcher.materialize(device.shim, "collective", wait=mode is not EagerMode.DEFER_AND_FUSE)
-        if mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
-            launcher.synchronize()
-            if launcher.ledger.latest is not None:
-                raise launcher.ledger.latest.at_call()
+    if mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
+        cuts.cut_and_check(Reason.COLLECTIVE)
+    else:
+        cuts.cut(Reason.COLLECTIVE, wait=mode is not EagerMode.DEFER_AND_FUSE)
 
 
 @untraced

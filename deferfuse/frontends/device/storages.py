@@ -4,19 +4,20 @@ from collections.abc import Sequence
 
 import torch
 
+from deferfuse.compat.torch_internals import Key, call_kernel, unobserved
 from deferfuse.frontends.device import addresses, transfers
-from deferfuse.frontends.device.transfers import DEVICE, shim
+from deferfuse.frontends.device.tape import DEVICE, base_of, tape, value_of
 from deferfuse.graph.arrays import dense_strides, extent
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH, TO_TORCH
 from deferfuse.ops.registry import aten
 from deferfuse.record import host_memory
 
-_CPU = torch._C.DispatchKey.CPU
+_SET_STORAGE = aten.set_.source_Storage_storage_offset
 
 
 def _flat(storage: torch.UntypedStorage, dtype: torch.dtype, length: int) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device=DEVICE)
-    return aten.set_.source_Storage_storage_offset._op_dk(_CPU, tensor, storage, 0, [length], [1])
+    return call_kernel(_SET_STORAGE, Key.CPU, tensor, storage, 0, [length], [1])
 
 
 def resize_storage(tensor: torch.Tensor, size: int, like: torch.Tensor | None = None) -> None:
@@ -24,9 +25,8 @@ def resize_storage(tensor: torch.Tensor, size: int, like: torch.Tensor | None = 
     storage = tensor.untyped_storage()
     if not storage.resizable():
         raise RuntimeError("Trying to resize storage that is not resizable")
-    _, _, value, pending = shim.inspect(tensor)
-    kept = min(storage.nbytes(), size) if value or pending else 0
-    dtype = TO_TORCH[transfers.base_of(tensor).dtype]
+    kept = min(storage.nbytes(), size) if value_of(tensor) != 0 else 0
+    dtype = TO_TORCH[base_of(tensor).dtype]
     if like is not None and not kept:
         kind = host_memory.type_for(like, size)
         replacement = torch.empty(kind.shape, dtype=TO_TORCH[kind.dtype], device=DEVICE)
@@ -36,7 +36,13 @@ def resize_storage(tensor: torch.Tensor, size: int, like: torch.Tensor | None = 
     if kept:
         length = kept // dtype.itemsize
         replacement[:length].copy_(_flat(storage, dtype, length))
-    shim.swap_storage(tensor, replacement)
+    tape.swap_storage(tensor, replacement)
+
+
+def resize_whole(whole: torch.Tensor, size: int) -> None:
+    """What the shim calls for `UntypedStorage.resize_`."""
+    with unobserved():
+        resize_storage(whole, size)
 
 
 def _bytes_needed(like: torch.Tensor, offset: int) -> int:
@@ -60,7 +66,7 @@ def resize(
         _make_room(tensor, like, int(tensor.storage_offset()))
     else:
         _make_room(tensor, tensor, int(tensor.storage_offset()))
-    return aten.resize_.default._op_dk(_CPU, tensor, sizes, memory_format=memory_format)
+    return call_kernel(aten.resize_.default, Key.CPU, tensor, sizes, memory_format=memory_format)
 
 
 def resize_strided(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
@@ -71,19 +77,16 @@ def resize_strided(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence
 
 def _adopt_dtype(tensor: torch.Tensor) -> None:
     """`torch.load` sends bytes, and only then names their dtype. Each op would convert them."""
-    _, _, value, _ = shim.inspect(tensor)
-    base = transfers.base_of(tensor)
+    base = base_of(tensor)
     if (
-        value
+        value_of(tensor)
         and base.dtype == BYTE
         and base.ndim == 1
         and FROM_TORCH.get(tensor.dtype, BYTE).itemsize > 1
     ):
         kind = host_memory.type_for(tensor, base.nbytes)
         if kind.dtype != BYTE:
-            transfers.store(
-                tensor, transfers.fetch(tensor, "read").view(kind.dtype).reshape(kind.shape)
-            )
+            transfers.store(tensor, transfers.fetch(tensor).view(kind.dtype).reshape(kind.shape))
 
 
 def set_storage(
@@ -111,7 +114,7 @@ def set_storage(
             )
         storage, offset = whole, offset + start // tensor.itemsize
     _make_room(_flat(storage, torch.uint8, 0), like, offset)
-    aten.set_.source_Storage_storage_offset._op_dk(_CPU, tensor, storage, offset, sizes, strides)
+    call_kernel(_SET_STORAGE, Key.CPU, tensor, storage, offset, sizes, strides)
     _adopt_dtype(tensor)
     return tensor
 

@@ -1,61 +1,49 @@
 """Copies between CPU tensors and `tpu` tensors."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from deferfuse.backends.pjrt import client
-from deferfuse.frontends.device.downloads import Arriving, arrivals
-from deferfuse.graph.arrays import ArrayType, dense_order, extent
+from deferfuse.backends.pjrt import buffers, client
+from deferfuse.compat.torch_internals import is_all_zeros, viewed_by
+from deferfuse.frontends.device.downloads import Downloading, downloads
+from deferfuse.frontends.device.tape import (
+    DEVICE,
+    assign,
+    base_of,
+    check_bounds,
+    collect,
+    cuts,
+    tape,
+    value_of,
+)
+from deferfuse.graph.arrays import ArrayType, dense_order
+from deferfuse.graph.cuts import Reason
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH, TO_TORCH
-from deferfuse.record import device, host_memory, startup
-from deferfuse.runtime.launcher import launcher
-from deferfuse.runtime.progress import is_ready
-from deferfuse.runtime.uploads import Uploader
-
-shim = device.require_shim()
-DEVICE = torch.device(device.NAME, 0)
+from deferfuse.record import host_memory, native
+from deferfuse.runtime.runtime import runtime
 
 _MOST_NUMPY_AXES = 64
 # Sending this little to the host takes no longer than setting up a copy that does not block.
 _SMALL_BYTES = 2**16
-_uploader = Uploader(shim)
-
-
-def base_of(tensor: torch.Tensor) -> ArrayType:
-    shape, dtype, _, _ = shim.inspect(tensor)
-    if dtype in FROM_TORCH:
-        return ArrayType(tuple(shape), FROM_TORCH[dtype])
-    return ArrayType((math.prod(shape) * dtype.itemsize,), BYTE)
-
-
-def check_bounds(tensor: torch.Tensor) -> None:
-    needed = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.itemsize
-    # A Python object for the storage would keep autograd from adding into it, on this call alone.
-    if tensor.numel() and needed > (size := base_of(tensor).nbytes):
-        raise RuntimeError(
-            f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, "
-            f"but its storage has {size}."
-        )
 
 
 def store(tensor: torch.Tensor, array: np.ndarray) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
-    shim.assign(tensor, (array.shape, TO_TORCH[array.dtype]), _uploader.upload(array))
+    tape.hold(array.nbytes)
+    collect()
+    assign(tensor, ArrayType(array.shape, array.dtype), runtime.upload(array))
 
 
-def fetch(tensor: torch.Tensor, reason: str) -> np.ndarray:
+def fetch(tensor: torch.Tensor, reason: Reason = Reason.READ) -> np.ndarray:
     """The value of the tensor's whole storage. It may be a view of the device's memory."""
-    arrivals.finish()
-    with launcher.lock:
-        _, _, value, pending = shim.inspect(tensor)
-        while pending:
-            launcher.materialize(shim, reason)
-            _, _, value, pending = shim.inspect(tensor)
+    downloads.finish()
+    with runtime.uninterrupted():
+        while (value := value_of(tensor)) is None:
+            cuts.cut(reason)
         if value:
-            return launcher.read(value)
+            return runtime.read(value)
     base = base_of(tensor)
     return np.zeros(base.shape, base.dtype)
 
@@ -65,12 +53,12 @@ def _is_laid_out_like(source: torch.Tensor, target: torch.Tensor) -> bool:
     same_order = source.stride() == target.stride() or (
         source.is_contiguous() and target.is_contiguous()
     )
-    return same_kind and source.shape == target.shape and same_order and not source._is_zerotensor()
+    return same_kind and source.shape == target.shape and same_order and not is_all_zeros(source)
 
 
 def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source)` for a CPU source. Host data is copied before this returns."""
-    arrivals.finish_if_writing(source)
+    downloads.finish_if_writing(source)
     base = base_of(target)
     dense = dense_order(target.shape, target.stride()) is not None
     if not dense or target.nbytes != base.nbytes or target.is_conj() or target.is_neg():
@@ -91,7 +79,7 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
         )
         if kind.ndim > _MOST_NUMPY_AXES:
             kind = ArrayType((kind.size,), kind.dtype)
-        store(target, host_memory.array_at(source, source.data_ptr(), kind))
+        store(target, buffers.array_at(source, source.data_ptr(), kind))
 
 
 def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,22 +89,22 @@ def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if small and not client.backend().is_host else tensor
 
 
-def download(target: torch.Tensor, source: torch.Tensor, reason: str = "read") -> None:
+def download(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source)` for a CPU target."""
     check_bounds(source)
     source = _worth_sending(source)
-    array = fetch(source, reason)
+    array = fetch(source)
     target.copy_(host_memory.borrow(array, source))
 
 
 def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
-    kinds = {type(each) for each in (target, target._base) if each is not None}
+    kinds = {type(each) for each in (target, viewed_by(target)) if each is not None}
     return (
         # As on CUDA, a copy to ordinary memory blocks, and programs rely on that.
         target.is_cpu
         and target.is_pinned()
-        and kinds <= {torch.Tensor, Arriving}
-        and startup.this_thread.block is None
+        and kinds <= {torch.Tensor, Downloading}
+        and native.shim.open_tape() is None
         # A call that may be an error must raise now.
         and target.shape == source.shape
         and 0 not in (*target.shape, *target.stride())
@@ -125,26 +113,22 @@ def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 def _is_at_hand(tensor: torch.Tensor) -> bool:
-    _, _, value, _ = shim.inspect(tensor)
-    buffer = launcher.buffers.get(value)
     is_near = client.backend().is_host or base_of(tensor).nbytes <= _SMALL_BYTES
-    return is_near and buffer is not None and is_ready(buffer) and not launcher.queue
+    return is_near and runtime.is_ready(value_of(tensor) or 0)
 
 
 def start_download(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source, non_blocking=True)` for a CPU target."""
     if not _may_arrive_later(target, source):
         return download(target, source)
-    with launcher.lock:
-        arrivals.finish_ready()
-        if not arrivals.unfinished and _is_at_hand(source):
+    with runtime.uninterrupted():
+        downloads.finish_ready()
+        if not downloads.unfinished and _is_at_hand(source):
             return download(target, source)
         snapshot = source.clone()  # so that the source is free to be overwritten or donated
-        launcher.materialize(shim, "read", wait=False)
-        _, _, value, _ = shim.inspect(snapshot)
-        if value in launcher.buffers:
-            launcher.buffers[value].copy_to_host_async()
-        arrivals.expect(target, value, lambda: download(target, snapshot))
+        cuts.cut(Reason.READ, wait=False)
+        runtime.prefetch(value := value_of(snapshot) or 0)
+        downloads.expect(target, value, lambda: download(target, snapshot))
     return None
 
 
@@ -153,7 +137,7 @@ def item(tensor: torch.Tensor) -> Any:
     if tensor.numel() == 0:
         raise RuntimeError("a Tensor with 0 elements cannot be converted to Scalar")
     tensor = _worth_sending(tensor)
-    array = fetch(tensor, "read")
+    array = fetch(tensor)
     if TO_TORCH[array.dtype] == tensor.dtype and not tensor.is_conj() and not tensor.is_neg():
         return array.item(int(tensor.storage_offset()))
     return torch.ops.aten._local_scalar_dense(host_memory.borrow(array, tensor))

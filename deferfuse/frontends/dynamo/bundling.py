@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from deferfuse import config
-from deferfuse.frontends.device.transfers import shim
+from deferfuse.compat.torch_internals import below_autograd_views, storage_id, with_signs_of
 from deferfuse.frontends.dynamo import draws
-from deferfuse.frontends.dynamo.capture import NO_TENSOR, Capture, Cell
+from deferfuse.frontends.dynamo.capture import NO_TENSOR, Capture
 from deferfuse.frontends.dynamo.nodes import is_on_device
 from deferfuse.graph.arrays import ArrayType, dense_strides
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Bundle, Node
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.record import host_memory
+from deferfuse.record import host_memory, native
+from deferfuse.record.frontend import described
 from deferfuse.record.planning.steps import Unplannable
-from deferfuse.record.signature import storage_id
 from deferfuse.runtime.plans import known_plans, line_number
 
 Tensors = Sequence[torch.Tensor]
@@ -38,9 +38,9 @@ def _viewer(
     shape, strides = tuple(like.shape), like.stride()
     if like.dtype == dtype and not like.is_conj() and not like.is_neg():
         return lambda tensor, offset: tensor.as_strided(shape, strides, offset)
-    model = torch.empty_strided(shape, strides, dtype=like.dtype, device="meta")
-    torch._C._set_conj(model, like.is_conj())
-    torch._C._set_neg(model, like.is_neg())
+    model = with_signs_of(
+        torch.empty_strided(shape, strides, dtype=like.dtype, device="meta"), like
+    )
     return lambda tensor, offset: host_memory.view_like(tensor.untyped_storage(), model, offset)
 
 
@@ -50,7 +50,7 @@ class Outputs:
     bundle: Bundle
 
     def __init__(self, capture: Capture, results: Sequence[Any]) -> None:
-        self.cells: list[Cell] = []
+        self.storages: list[torch.Tensor] = []  # a tensor of each new one
         self.layouts: list[tuple[Sequence[int], Sequence[int]]] = []
         self._constants: list[Any] = [None] * len(results)
         # Each begins with the output's position.
@@ -74,17 +74,17 @@ class Outputs:
                 self._input_views.append((place, index, view, offset, anchor != NO_TENSOR))
             else:
                 number = numbers.setdefault(storage_id(result), len(numbers))
-                self._add_fresh(place, result, capture.cell(result), number)
+                self._add_fresh(place, result, capture.base_of(result), number)
 
-    def _add_fresh(self, place: int, result: torch.Tensor, cell: Cell, number: int) -> None:
-        dtype, offset = TO_TORCH[cell.base.dtype], int(result.storage_offset())
-        if number == len(self.cells):
-            self.cells.append(cell)
+    def _add_fresh(self, place: int, result: torch.Tensor, base: ArrayType, number: int) -> None:
+        dtype, offset = TO_TORCH[base.dtype], int(result.storage_offset())
+        if number == len(self.storages):
+            self.storages.append(result)
             if result.dtype == dtype and not (offset or result.is_conj() or result.is_neg()):
                 self.layouts.append((result.shape, result.stride()))
                 self._fresh.append((place, number))
                 return
-            shape = cell.base.shape
+            shape = base.shape
             self.layouts.append((shape, dense_strides(shape, range(len(shape)))))
         self._views.append((place, number, _viewer(result, dtype), offset))
 
@@ -101,7 +101,7 @@ class Outputs:
             results[place] = fresh[number]
         if self._views:
             # Autograd forbids writing to an output that it knows to be a view.
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with below_autograd_views():
                 for place, number, view, offset in self._views:
                     results[place] = view(fresh[number], offset)
         for place, index, view, offset, is_relative in self._input_views:
@@ -144,52 +144,50 @@ def _mark_updates(nodes: Sequence[Node], updates: Sequence[tuple[int, Any]]) -> 
             taken.add(value)
 
 
-def bundle_up(capture: Capture, results: Sequence[Any], number: int) -> tuple[Any, Outputs]:
+def bundle_up(
+    capture: Capture, results: Sequence[Any], number: int, source: int
+) -> tuple[Any, Outputs]:
     """The shim's plan, whose calls will return `number`, and how to make outputs of its results."""
     if not capture.nodes:
         raise Unplannable("it only makes views")
-    outputs = Outputs(capture, results)
-    cells = map(capture.cell, capture.operands)
-    written = [cell for cell in cells if cell.value is not None and cell.value >= 0]
-    if capture.assertions and not written and not outputs.cells:
+    outputs, value_of = Outputs(capture, results), capture.value_of
+    written = {at: each for at, each in enumerate(capture.operands) if value_of(each) >= 0}
+    stored = [*written.values(), *outputs.storages]
+    if capture.assertions and not stored:
         raise Unplannable("it has no result for its assertions to fail")
     taken = set()
-    for cell in (*written, *outputs.cells):
-        if capture.assertions or (cell.value != UNINITIALIZED and cell.value in taken):
-            capture.duplicate(cell)
-        taken.add(cell.value)
-    nodes = capture.nodes
-    old = {operand: FIRST_INPUT - index for index, operand in enumerate(capture.reads)}
-    _mark_updates(
-        nodes, [(old[cell.operand], cell.value) for cell in written if cell.operand in old]
-    )
+    for tensor in stored:
+        if capture.assertions or (value_of(tensor) != UNINITIALIZED and value_of(tensor) in taken):
+            capture.duplicate(tensor)
+        taken.add(value_of(tensor))
+    nodes, reads = capture.nodes, capture.reads
+    old = {operand: FIRST_INPUT - index for index, operand in enumerate(reads)}
+    _mark_updates(nodes, [(old[at], value_of(each)) for at, each in written.items() if at in old])
     wiring = [(node.plan.id, node.operands, node.plan.replaces, node.plan.line) for node in nodes]
-    outputs.bundle = bundle = Bundle(fingerprint(wiring), nodes, len(capture.reads))
+    outputs.bundle = bundle = Bundle(fingerprint(wiring), nodes, len(reads))
     known_plans[bundle.id] = bundle
-
-    def described(cell: Cell) -> tuple[Any, torch.dtype]:
-        return cell.base.shape, TO_TORCH[cell.base.dtype]
-
     fresh = [
-        (described(cell), *layout, cell.base.nbytes)
-        for cell, layout in zip(outputs.cells, outputs.layouts, strict=True)
+        (described(base), *layout, base.nbytes)
+        for base, layout in zip(
+            map(capture.base_of, outputs.storages), outputs.layouts, strict=True
+        )
     ]
-    native = shim.Plan(
+    plan = native.shim.Plan(
         bundle.id,
-        capture.reads,
+        reads,
         [tensor for tensor, _ in capture.offsets],
-        [(cell.operand, described(cell)) for cell in written],
+        [(at, described(capture.base_of(each))) for at, each in written.items()],
         fresh,
         capture.slots,
         [(-1, True, range(len(fresh)))],
         # Its draws are among its slots, and its checks' lines are known.
         *(False, False, config.fast_path()),
     )
-    native.bundle(
-        number,
-        nodes[-1].values.stop,
-        [cell.value for cell in (*written, *outputs.cells)],
+    plan.bundle(
+        *(number, nodes[-1].values.stop),
+        *(source, len(nodes), bundle.weight),
+        [*map(value_of, stored)],
         [shift for _, shift in capture.offsets],
         [line_number(node.plan.line) for node in nodes if node.plan.checked],
     )
-    return native, outputs
+    return plan, outputs

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import symbolic_convert
 
+from deferfuse.compat import dynamo
 from deferfuse.frontends.dynamo import nodes
 from deferfuse.shapes import policy
 
@@ -21,7 +21,7 @@ def _allow_static(frame: Any, source: Any, axis: int) -> None:
             constraints[axis] = None
 
 
-class Bounds:
+class DeclaredSizes:
     """The symbols that stand for the sizes of one Dynamo graph's inputs."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -36,15 +36,15 @@ class Bounds:
     @staticmethod
     def _bound(node: fx.Node, tensor: torch.Tensor, axis: int) -> int | None:
         """A mark is on one tensor. For a larger one with no mark, Dynamo would just recompile."""
-        source = getattr(node, "_dynamo_source", None)
-        frame = getattr(symbolic_convert.tls, "current_tx", None)
+        source = dynamo.source_of(node)
+        frame = dynamo.current_frame()
         if source is None or frame is None:
             return None
         name = source.name if isinstance(source.name, str) else source.name()
         # Kept here, the bounds last as long as what that call of torch.compile returned.
         declared = vars(frame.output.compiler_fn).setdefault("_deferfuse_bounds", {})
         place = frame.f_code, name, axis
-        for marked in getattr(tensor, "_dynamo_dynamic_range", ()):
+        for marked in dynamo.marked_ranges(tensor):
             if marked.dim == axis:
                 declared[place] = marked.max if isinstance(marked.max, int) else None
                 if isinstance(marked.min, int) and marked.min <= tensor.shape[axis] <= 1:

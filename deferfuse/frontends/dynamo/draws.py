@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
-from deferfuse.frontends.device.transfers import DEVICE, shim
+from deferfuse.compat.dynamo import run_and_save_rng_state, run_with_rng_state
+from deferfuse.frontends.device.tape import DEVICE
 from deferfuse.frontends.dynamo import nodes
 from deferfuse.graph.plan import SEED_WORDS
+from deferfuse.record import native
 
 _WORD = 2**32
 # A signature holds each number's range. This keeps a word in one range, and a launch drops it.
@@ -22,7 +23,7 @@ _BIAS = 2**40
 
 def position() -> tuple[int, int]:
     """The default generator's seed and count of draws."""
-    generator = shim.default_generator()
+    generator = native.shim.default_generator()
     return generator.initial_seed(), generator.get_offset()
 
 
@@ -32,7 +33,7 @@ def state_at(seed: int, offset: int) -> torch.Tensor:
 
 
 def _move_to(seed: int, offset: int) -> None:
-    generator = shim.default_generator()
+    generator = native.shim.default_generator()
     generator.manual_seed(seed)
     generator.set_offset(offset)
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch._subclasses.fake_impls import register_op_impl
 
-from deferfuse.record import device
+from deferfuse.compat import patches
+from deferfuse.config import DEVICE_NAME
 
 
 def _grouped_mm(
@@ -20,7 +20,7 @@ def _grouped_mm(
     """The meta kernel knows only bfloat16. Transformers' experts count on any dtype on a TPU."""
     offsets = keywords.get("offs", offsets)
     ranks = first.dim(), second.dim()
-    is_ours = first.device.type == device.NAME and first.dtype != torch.bfloat16
+    is_ours = first.device.type == DEVICE_NAME and first.dtype != torch.bfloat16
     if not is_ours or not {*ranks} <= {2, 3} or (offsets is None) != (ranks == (3, 3)):
         return NotImplemented
     groups = first.shape[:1] if offsets is None else offsets.shape if ranks == (2, 2) else ()
@@ -29,4 +29,4 @@ def _grouped_mm(
 
 def register() -> None:
     grouped_mm = torch.ops.aten._grouped_mm.default
-    register_op_impl(lambda op: op is grouped_mm)(_grouped_mm)
+    patches.FAKE_KERNELS.current()(lambda op: op is grouped_mm)(_grouped_mm)

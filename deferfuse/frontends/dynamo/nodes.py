@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._library.custom_ops import OPDEFS
 
-from deferfuse.frontends.device.transfers import DEVICE
+from deferfuse.compat.torch_internals import Op
+from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device.tape import DEVICE
 from deferfuse.graph.arrays import dense_order, dense_strides
 from deferfuse.ops.registry import aten
-from deferfuse.ops.schemas import Op
-from deferfuse.record import device
 from deferfuse.record.operators import operator_of, tensors_in
 
 SIZE_QUERIES = frozenset({aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default})
-_INDEXING = ("index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put")
+_INDEXING = (
+    aten.index,
+    aten._unsafe_index,
+    aten.index_put,
+    aten._index_put_impl,
+    aten._unsafe_index_put,
+)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -26,7 +31,7 @@ Order = tuple[int, ...] | list[Any] | None
 
 
 def is_on_device(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == device.NAME
+    return tensor.device.type == DEVICE_NAME
 
 
 def results(node: fx.Node) -> Iterator[torch.Tensor]:
@@ -44,8 +49,9 @@ def is_builtin(target: Any) -> bool:
 
 def only_calls_ops(target: Any) -> bool:
     """Whether the op's kernel does the same for equal signatures, as that of a `jax_op` does."""
-    definition = OPDEFS.get(target._schema.name) if isinstance(target, Op) else None
-    return is_builtin(target) or type(definition).__module__.startswith("deferfuse.")
+    return is_builtin(target) or (
+        isinstance(target, Op) and operator_of(target).spec.only_calls_ops
+    )
 
 
 def user_line(node: fx.Node) -> str | None:
@@ -104,7 +110,7 @@ def upload_indices(graph: fx.Graph) -> None:
         return copy
 
     for node in graph.nodes:
-        is_indexing = is_builtin(node.target) and node.target.overloadpacket.__name__ in _INDEXING
+        is_indexing = is_builtin(node.target) and node.target.overloadpacket in _INDEXING
         if is_indexing and any(map(is_on_device, results(node))):
             with graph.inserting_before(node):
                 node.update_arg(1, fx.node.map_arg(node.args[1], uploaded))

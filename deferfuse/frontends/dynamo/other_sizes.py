@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from deferfuse.frontends.device import transfers
+from deferfuse.compat.torch_internals import storage_id
+from deferfuse.frontends.device.tape import base_of
 from deferfuse.graph.arrays import Sizes, dense_strides
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.record.signature import storage_id
 
 # What the sizes change by, in the order of trying. A size may be at the end of its range.
 STEPS = (1, 3, -1, -2)
@@ -49,7 +49,7 @@ def _base_shape(
     tensor: torch.Tensor, shape: Sizes, strides: Sizes, lengths: dict[int, int]
 ) -> list[int]:
     """The shape of the tensor's storage, if the tensor had these sizes and strides."""
-    base = transfers.base_of(tensor).shape
+    base = base_of(tensor).shape
     axes = zip(tensor.stride(), tensor.shape, strides, shape, strict=True)
     moving = sorted(axis for axis in axes if axis[0] and axis[1] > 1)
 
@@ -95,7 +95,7 @@ def arguments_at(examples: Sequence[Any], arguments: Sequence[Any], step: int) -
         if storage_id(argument) not in storages:
             storages[storage_id(argument)] = torch.empty(
                 _base_shape(argument, shape, strides, lengths),
-                dtype=TO_TORCH[transfers.base_of(argument).dtype],
+                dtype=TO_TORCH[base_of(argument).dtype],
                 device=argument.device,
             )
         whole = storages[storage_id(argument)].view(argument.dtype)

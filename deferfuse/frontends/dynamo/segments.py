@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from deferfuse.compat.torch_internals import Key, Op, call_kernel, has_own_dispatch
 from deferfuse.frontends.device import frontend
-from deferfuse.frontends.dynamo import draws, nodes, other_sizes, pacing
+from deferfuse.frontends.dynamo import draws, nodes, other_sizes
 from deferfuse.frontends.dynamo.bundling import Outputs, SavedDraw, bundle_up
 from deferfuse.frontends.dynamo.capture import Capture, Source, takes_numbers
-from deferfuse.frontends.dynamo.pacing import Role
 from deferfuse.ops.own_ops import define
-from deferfuse.record import modes
-from deferfuse.record.modes import EagerMode
 from deferfuse.record.operators import Values, operator_of
 from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder
@@ -30,11 +28,10 @@ _OP = define(
     lambda *arguments: ([], 0),
 )
 operator_of(_OP).varying[:_STATIC] = [True] * _STATIC
-_KEY = torch._C.DispatchKey.PrivateUse1
 # Each size of a dynamic graph has a bundle of its own. Beyond this many ops, all are forgotten.
 _MOST_BUNDLED_OPS = 250_000
 # The first plans are also made at other sizes. Later, the runtime has seen enough sizes itself.
-_PLANS_WITH_TWINS, _TWINS = 3, 2
+_PLANS_WITH_VARIANTS, _VARIANTS = 3, 2
 
 _identities = count()
 _known: Generations[Outputs] = Generations()  # by the number that a call returns
@@ -73,8 +70,8 @@ def _only_varies(number: fx.Node) -> bool:
 
 
 class Segment:
-    def __init__(self, graph: fx.Graph, role: Role) -> None:
-        self._graph, self._role = graph, role
+    def __init__(self, graph: fx.Graph, is_forward: bool) -> None:
+        self._graph, self._is_forward = graph, is_forward
         self._identity = next(_identities)
         self._placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         self._saves_draws = any(node.target is draws.save_and_draw for node in graph.nodes)
@@ -100,49 +97,43 @@ class Segment:
         """Record the segment, and return its results. If it raises Refused, it did nothing."""
         self._groups = self._groups or self._group(arguments)
         lists = [[*map(arguments.__getitem__, group)] for group in self._groups]
-        deferring = modes.current_mode() is EagerMode.DEFER_AND_FUSE
-        if deferring:
-            pacing.before(self._identity, self._role)
         position = draws.position() if self._saves_draws else (0, 0)
         # The tape knows that a training step begins by the grad mode, which autograd has put off.
-        with torch.set_grad_enabled(self._role is Role.FORWARD):
-            fresh, number = _OP._op_dk(_KEY, *lists, self._identity)
-        outputs = _known[number]
-        if deferring:
-            pacing.after(self._identity, outputs.bundle)
-        return outputs.assemble(lists[_TENSORS], fresh, position)
+        with torch.set_grad_enabled(self._is_forward):
+            fresh, number = call_kernel(_OP, Key.PrivateUse1, *lists, self._identity)
+        return _known[number].assemble(lists[_TENSORS], fresh, position)
 
     def plan(self, lists: Values) -> Any:
         """Go through the nodes with this call's sizes, and return what the shim should append."""
-        if any(torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) for each in lists[0]):
+        if any(map(has_own_dispatch, lists[0])):
             raise Refused(None, "it takes a tensor subclass")
         capture, results = self._capture(lists)
         self._plan_count += 1
-        if self._plan_count <= _PLANS_WITH_TWINS:
-            self._add_twins(capture, lists)
+        if self._plan_count <= _PLANS_WITH_VARIANTS:
+            self._add_variants(capture, lists)
         number = next(_identities)
         try:
-            native, _known[number] = bundle_up(capture, results, number)
+            native, _known[number] = bundle_up(capture, results, number, self._identity)
         except Unplannable as error:
             raise Refused(None, error) from None
         return native
 
-    def _add_twins(self, capture: Capture, lists: Values) -> None:
+    def _add_variants(self, capture: Capture, lists: Values) -> None:
         examples = [self._placeholders[at].meta.get("val") for at in chain(*self._groups)]
         templates = [node.plan.template for node in capture.nodes]
-        wanted = _TWINS if other_sizes.size_symbols(examples) else 0
+        wanted = _VARIANTS if other_sizes.size_symbols(examples) else 0
         for step in other_sizes.STEPS:
             if not wanted:
                 return
             try:
                 others = iter(other_sizes.arguments_at(examples, [*chain(*lists)], step))
-                twin, _ = self._capture([list(islice(others, len(each))) for each in lists])
+                variant, _ = self._capture([list(islice(others, len(each))) for each in lists])
             except Exception:
                 continue  # the graph does not hold at that size
-            if [node.plan.template for node in twin.nodes] == templates:
+            if [node.plan.template for node in variant.nodes] == templates:
                 wanted -= 1
-                for node, other in zip(capture.nodes, twin.nodes, strict=True):
-                    node.twins += ((other.plan, twin.offsets_of(other)),)
+                for node, other in zip(capture.nodes, variant.nodes, strict=True):
+                    node.variants += ((other.plan, variant.offsets_of(other)),)
 
     def _capture(self, lists: Values) -> tuple[Capture, list[Any]]:
         capture = Capture(lists[_TENSORS], lists[_HOST_TENSORS], _HOST_TENSORS)
@@ -190,7 +181,7 @@ class Segment:
             result = capture.call(arguments[1], arguments[2:], keywords)
             capture.seed = None
             return result
-        if not isinstance(target, torch._ops.OpOverload) or target in nodes.SIZE_QUERIES:
+        if not isinstance(target, Op) or target in nodes.SIZE_QUERIES:
             return target(*arguments, **keywords)
         numbers = {
             place: sources[each]
@@ -198,7 +189,7 @@ class Segment:
             if isinstance(each, fx.Node) and each in sources
         }
         result = capture.call(target, arguments, keywords, numbers)
-        with capture:
+        with capture.recording():
             return nodes.in_order(result, order)
 
 

@@ -12,18 +12,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OperatorBase
 
-from deferfuse.frontends.device.transfers import shim
+from deferfuse.compat.torch_internals import Op, OperatorBase, schema_of
+from deferfuse.frontends.device.tape import cuts
 from deferfuse.frontends.dynamo import draws, nodes
-from deferfuse.frontends.dynamo.pacing import Role
 from deferfuse.frontends.dynamo.segments import Refused, Segment
+from deferfuse.graph.cuts import Reason
 from deferfuse.ops.registry import aten
-from deferfuse.ops.schemas import Op
-from deferfuse.record import modes, startup
+from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
 from deferfuse.record.operators import operator_of
-from deferfuse.runtime.launcher import launcher
 
 _log = logging.getLogger("deferfuse.compile")
 _DRAWS = (draws.save_and_draw, draws.draw_again)
@@ -65,27 +63,22 @@ def _may_record(node: fx.Node) -> bool:
 
 
 def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, Op) and node.target._schema.is_mutable
+    return isinstance(node.target, Op) and schema_of(node.target).is_mutable
 
 
 class _Stage:
     """A segment, until it turns out that one of its nodes must run by itself."""
 
-    def __init__(self, graph: fx.Graph, role: Role, refused: Collection[Hashable]) -> None:
-        self._graph, self._role, self._refused = graph, role, refused
-        self._segment = Segment(graph, role)
+    def __init__(self, graph: fx.Graph, is_forward: bool, refused: Collection[Hashable]) -> None:
+        self._graph, self._is_forward, self._refused = graph, is_forward, refused
+        self._segment = Segment(graph, is_forward)
         self._replacement: Callable[..., Any] | None = None
-        self._op_by_op: Callable[..., Any] | None = None
 
     def _without(self, refused: Iterable[fx.Node]) -> Callable[..., Any]:
         kinds = {*self._refused, *map(_kind, refused)}
-        return split(self._graph, torch.nn.Module(), self._role, kinds)
+        return split(self._graph, torch.nn.Module(), self._is_forward, kinds)
 
     def run(self, *arguments: Any) -> Any:
-        # A `defer_and_fuse` block must see each op, since its CPU tensors may be pending.
-        if startup.this_thread.block is not None:
-            self._op_by_op = self._op_by_op or self._without(self._graph.nodes)
-            return self._op_by_op(*arguments)
         if self._replacement is not None:
             return self._replacement(*arguments)
         try:
@@ -103,11 +96,13 @@ class _Stage:
 
 
 class _Splitter:
-    def __init__(self, source: torch.nn.Module, role: Role, refused: Collection[Hashable]) -> None:
+    def __init__(
+        self, source: torch.nn.Module, is_forward: bool, refused: Collection[Hashable]
+    ) -> None:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self.has_loose_ops = False
-        self._source, self._role, self._refused = source, role, refused
+        self._source, self._is_forward, self._refused = source, is_forward, refused
         self._copies: dict[fx.Node, fx.Node] = {}
         # The segment so far, and the host work that must follow it. Both are ordered sets.
         self._inside: dict[fx.Node, None] = {}
@@ -175,7 +170,7 @@ class _Splitter:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in outputs])
         name = f"stage_{len(self.attributes)}"
-        self.attributes[name] = _Stage(graph, self._role, self._refused)
+        self.attributes[name] = _Stage(graph, self._is_forward, self._refused)
         arguments = self.graph.get_attr(name), *map(self._copies.__getitem__, inputs)
         results = self.graph.call_method("run", arguments)
         for index, node in enumerate(outputs):
@@ -188,15 +183,15 @@ def _deferred(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     with modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
         results = function(*arguments)
-    launcher.materialize(shim, "strict")
+    cuts.cut(Reason.STRICT)
     return results
 
 
 def split(
-    graph: fx.Graph, source: torch.nn.Module, role: Role, refused: Collection[Hashable] = ()
+    graph: fx.Graph, source: torch.nn.Module, is_forward: bool, refused: Collection[Hashable] = ()
 ) -> Callable[..., Any]:
     """A function that runs the graph, whose attributes are those of `source`."""
-    splitter = _Splitter(source, role, refused)
+    splitter = _Splitter(source, is_forward, refused)
     for node in graph.nodes:
         splitter.add(node)
     function = fx.GraphModule(splitter.attributes, splitter.graph).forward

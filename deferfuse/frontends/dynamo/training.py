@@ -5,13 +5,11 @@ from functools import partial
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from deferfuse.compat.dynamo import aot_autograd, boxed, min_cut_rematerialization_partition
 from deferfuse.frontends.device import scopes
 from deferfuse.frontends.dynamo import draws, nodes
-from deferfuse.frontends.dynamo.declared_sizes import Bounds
-from deferfuse.frontends.dynamo.pacing import Role
+from deferfuse.frontends.dynamo.declared_sizes import DeclaredSizes
 from deferfuse.frontends.dynamo.stages import split
 
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
@@ -22,13 +20,15 @@ def _with_collectives(is_spmd_safe: bool, function: Callable[..., Any], *argumen
         return function(*arguments)
 
 
-def _compile(role: Role, bounds: Bounds, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+def _compile(
+    is_forward: bool, sizes: DeclaredSizes, module: fx.GraphModule, inputs: Sequence[Any]
+) -> Any:
     # AOTAutograd looks at its graph again afterwards.
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     draws.use_device_generator(graph)
     nodes.upload_indices(graph)
-    function, announce = split(graph, module, role), bounds.announcer(graph)
+    function, announce = split(graph, module, is_forward), sizes.announcer(graph)
     if any(str(node.target).startswith(_COLLECTIVES) for node in graph.nodes):
         function = partial(_with_collectives, scopes.is_spmd_safe(module), function)
 
@@ -37,16 +37,15 @@ def _compile(role: Role, bounds: Bounds, module: fx.GraphModule, inputs: Sequenc
             announce(arguments)
         return function(*arguments)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return boxed(run)
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    bounds = Bounds(module, inputs)
+    sizes = DeclaredSizes(module, inputs)
     compiler = aot_autograd(
-        fw_compiler=partial(_compile, Role.FORWARD, bounds),
-        bw_compiler=partial(_compile, Role.BACKWARD, bounds),
-        inference_compiler=partial(_compile, Role.INFERENCE, bounds),
+        fw_compiler=partial(_compile, True, sizes),
+        bw_compiler=partial(_compile, False, sizes),
+        inference_compiler=partial(_compile, False, sizes),
         partition_fn=min_cut_rematerialization_partition,
         # Updates stay in the graph, so that they are part of its launch and can reuse the buffer.
         keep_inference_input_mutations=True,

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deferfuse.compat.torch_internals import Op
 from deferfuse.ops import schemas
 from deferfuse.ops.linalg.solvers import are_vectors
 from deferfuse.ops.registry import aten, rewrite
-from deferfuse.ops.schemas import Op
 
 
 def _rewrite_each_form(packet: Any, function: Callable[..., Any]) -> None:

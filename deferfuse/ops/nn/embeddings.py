@@ -15,7 +15,12 @@ from deferfuse.ops.reductions.vector_norms import limit_norms
 from deferfuse.ops.registry import Require, Shapes, aten, lowering
 
 
-@lowering(aten.embedding, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.embedding,
+    indices=lambda call: ("indices", len(call["weight"]), 0),
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def embedding(
     table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool, *, require: Require
 ) -> Array:

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import INT32, INT64, cast, widen
-from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 from deferfuse.ops.sizes import element_count
 
 NONE, MEAN, SUM = range(3)
@@ -58,7 +58,17 @@ def _label_weights(weight: Array | None, labels: Array, like: Array) -> Array:
     return widen(weight).ravel().at[labels].get(mode="promise_in_bounds")
 
 
-@lowering(aten.nll_loss_forward, aten.nll_loss2d_forward, shapes=Shapes.COPIED, pads=True)
+def _label_range(call: Arguments) -> tuple[str, int, int]:
+    return "target", call["self"].shape[_class_axis(call["self"])], call["ignore_index"]
+
+
+@lowering(
+    aten.nll_loss_forward,
+    aten.nll_loss2d_forward,
+    indices=_label_range,
+    shapes=Shapes.COPIED,
+    pads=True,
+)
 def nll_loss(
     scores: Array,
     target: Array,

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deferfuse.compat.torch_internals import Key, Op, call_kernel, is_functional, is_transformed
 from deferfuse.ops.nn.recurrence import Recurrence
 from deferfuse.ops.registry import aten
-from deferfuse.ops.schemas import Op
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -78,18 +78,17 @@ def _is_plain(tensors: Sequence[Tensor]) -> bool:
             type(each) in (Tensor, torch.nn.Parameter)
             and (each.dtype, each.device) == (first.dtype, first.device)
             and each.numel()
-            and not torch._is_functional_tensor(each)
+            and not is_functional(each)
             for each in tensors
         )
         and first.is_floating_point()
         and not torch.is_autocast_enabled(first.device.type)
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
+        and not is_transformed()
     )
 
 
 def _step_by_step(op: Op, *arguments: Any) -> Any:
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+    return call_kernel(op, Key.CompositeImplicitAutograd, *arguments)
 
 
 def _padded(kind: str, source: Tensor, *arguments: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deferfuse.compat.torch_internals import NO_FUNCTION_OVERRIDE, wrapper_subclass
 from deferfuse.ops.registry import aten, decomposition, rewrite
 
 _PADDING_MASK = 1
@@ -85,12 +86,10 @@ class _PaddedBatch(Tensor):
 
     tokens: Tensor
     padding: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_FUNCTION_OVERRIDE
 
     def __new__(cls, tokens: Tensor, padding: Tensor) -> "_PaddedBatch":
-        batch = Tensor._make_wrapper_subclass(
-            cls, tokens.shape, dtype=tokens.dtype, device=tokens.device
-        )
+        batch = wrapper_subclass(cls, tokens.shape, dtype=tokens.dtype, device=tokens.device)
         batch.tokens, batch.padding = tokens, padding
         return batch
 

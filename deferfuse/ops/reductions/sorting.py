@@ -9,8 +9,7 @@ from deferfuse.ops import dtypes
 from deferfuse.ops.indexing.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.reductions import ordinals
 from deferfuse.ops.registry import Shapes, aten, lowering
-from deferfuse.ops.sizes import axis_of
-from deferfuse.shapes.symbols import is_symbolic
+from deferfuse.ops.sizes import axis_of, is_symbolic
 
 Pair = tuple[Array, Array]
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import collectives
+from deferfuse.compat.torch_internals import Op
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.dtypes import BOOL, BYTE, FLOAT64
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.registry import Shapes, lowering
-from deferfuse.ops.schemas import Op
 
 EVERYONE = -1
 _LOCAL_COMBINERS: dict[str, Callable[[Array, Array], Array]] = {

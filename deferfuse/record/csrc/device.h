@@ -1,26 +1,19 @@
-// What PyTorch asks of a device and Python cannot register: allocators, generator, hooks.
+// The device's tape, and what PyTorch asks of a device that Python cannot register.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
-#include <ATen/core/Generator.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include <map>
 
+#include "generator.h"
 #include "tape.h"
 
 namespace deferfuse {
 
-constexpr auto kType = c10::DeviceType::PrivateUse1;
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-inline const c10::Device kDevice(kType, 0);
-
-// The callbacks of deferfuse/record/device.py. Leaked, since it outlives the interpreter.
+// The callbacks of deferfuse/frontends/device/registration.py. Leaked, like the tape.
 inline py::handle callbacks;
 inline std::atomic<bool> active{false};
 
@@ -37,20 +30,71 @@ inline void ensure_active() {
 }
 
 inline void check_index(c10::DeviceIndex index) {
-  TORCH_CHECK(index <= 0 || call_python<bool>("device.is_own_index", int(index)), "tpu:", int(index),
+  TORCH_CHECK(index <= 0 || call_python<bool>("identity.is_own_index", int(index)), "tpu:", int(index),
               " does not exist: a process has one device, tpu:0.");
 }
+
+// A device storage has no memory. Its cell is the context of its pointer.
+struct DeviceCell : Cell {
+  const void* address = nullptr;
+  DeviceCell* next_dead = nullptr;
+  DeviceCell *previous = this, *next = this;
+};
+
+struct DeviceTape final : Tape {
+  std::atomic<DeviceCell*> dead{nullptr};
+  // Every cell, for the rare tensor that knows its storage only by address, as pickling makes.
+  std::mutex ring_lock;
+  DeviceCell ring;
+
+  DeviceCell* create() {
+    auto* cell = new DeviceCell;
+    std::lock_guard guard(ring_lock);
+    cell->previous = &ring;
+    cell->next = std::exchange(ring.next, cell);
+    return cell->next->previous = cell;
+  }
+
+  DeviceCell* at(const void* address) {
+    std::lock_guard guard(ring_lock);
+    for (DeviceCell* cell = ring.next; cell != &ring; cell = cell->next)
+      if (cell->address == address) return cell;
+    return nullptr;
+  }
+
+  // Storage deleters run on any thread, perhaps under the lock, so they only queue the cell.
+  void bury(DeviceCell* cell) {
+    cell->next_dead = dead.load(std::memory_order_relaxed);
+    while (!dead.compare_exchange_weak(cell->next_dead, cell, std::memory_order_release)) {}
+  }
+
+  void sweep() override {
+    if (dead.load(std::memory_order_relaxed) == nullptr) return;
+    std::lock_guard guard(ring_lock);
+    for (DeviceCell* cell = dead.exchange(nullptr, std::memory_order_acquire); cell != nullptr;) {
+      release(*cell);
+      cell->previous->next = cell->next;
+      cell->next->previous = cell->previous;
+      delete std::exchange(cell, cell->next_dead);
+    }
+  }
+
+  Cell* cell_for(const at::TensorBase& tensor) override;
+  std::pair<at::Tensor, Cell*> allocate(const Fresh& fresh) override;
+};
+// Never destroyed: storages may die after static destructors have run.
+inline DeviceTape& device_tape = *new DeviceTape;
 
 struct Allocator final : c10::DeviceAllocator {
   // Libraries compare data_ptr() to find shared tensors, so each storage gets its own range.
   // The addresses are not canonical and nothing may read them.
   std::atomic<uintptr_t> next_address{uintptr_t(1) << 60};
 
-  static void free_cell(void* context) { tape.bury(static_cast<Cell*>(context)); }
+  static void free_cell(void* context) { device_tape.bury(static_cast<DeviceCell*>(context)); }
 
   c10::DataPtr allocate(size_t bytes) override {
     ensure_active();
-    Cell* cell = cells.create();
+    DeviceCell* cell = device_tape.create();
     cell->bytes = bytes;
     cell->type.shape = {int64_t(bytes)};
     auto address = next_address.fetch_add((bytes + 127) & ~size_t(63), std::memory_order_relaxed);
@@ -61,7 +105,7 @@ struct Allocator final : c10::DeviceAllocator {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "The memory of a tpu tensor cannot be copied by address.");
   }
   bool initialized() override { return active; }
-  void emptyCache(c10::MempoolId_t) override { call_python("collect"); }
+  void emptyCache(c10::MempoolId_t) override { call_python("tape.collect"); }
   // PjRt keeps a buffer until the launches that use it are done.
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
@@ -97,14 +141,26 @@ inline Allocator& allocator = *new Allocator;
 inline Cell* find_cell(const c10::Storage& storage) {
   if (!storage) return nullptr;
   const auto& pointer = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  if (Cell* cell = pointer.cast_context<Cell>(Allocator::free_cell)) return cell;
-  return pointer.device().type() == kType ? cells.at(pointer.get()) : nullptr;
+  if (Cell* cell = pointer.cast_context<DeviceCell>(Allocator::free_cell)) return cell;
+  return pointer.device().type() == kType ? device_tape.at(pointer.get()) : nullptr;
 }
+
+constexpr auto kPartOfStorage = "A part of a tpu storage cannot be used by its address. Use a view of the tensor.";
 
 inline Cell& cell_of(const c10::Storage& storage) {
   Cell* cell = find_cell(storage);
-  TORCH_CHECK(cell != nullptr, "A part of a tpu storage cannot be used by its address. Use a view of the tensor.");
+  TORCH_CHECK(cell != nullptr, kPartOfStorage);
   return *cell;
+}
+
+inline Cell* DeviceTape::cell_for(const at::TensorBase& tensor) {
+  return find_cell(tensor.unsafeGetTensorImpl()->unsafe_storage());
+}
+
+inline std::pair<at::Tensor, Cell*> DeviceTape::allocate(const Fresh& fresh) {
+  auto memory = allocator.allocate(fresh.bytes);
+  auto* cell = static_cast<DeviceCell*>(memory.get_context());
+  return {fresh.on(std::move(memory), &allocator, c10::DispatchKey::PrivateUse1), cell};
 }
 
 // PjRt stages transfers itself, so pinned memory is ordinary memory that remembers its name.
@@ -143,39 +199,6 @@ struct PinnedAllocator final : at::HostAllocator {
 };
 inline PinnedAllocator& pinned_allocator = *new PinnedAllocator;
 
-// A seed and a count of draws, both on the host, so that randomness never cuts a region.
-// The state is those two numbers as 16 little-endian bytes. Users store it: keep the format.
-struct Generator final : c10::GeneratorImpl {
-  uint64_t words[2] = {c10::default_rng_seed_val, 0};
-
-  Generator() : c10::GeneratorImpl(kDevice, kKeys) {}
-  void set_current_seed(uint64_t seed) override { words[0] = seed, words[1] = 0; }
-  uint64_t current_seed() const override { return words[0]; }
-  void set_offset(uint64_t offset) override { words[1] = offset; }
-  uint64_t get_offset() const override { return words[1]; }
-  uint64_t seed() override {
-    set_current_seed(c10::detail::getNonDeterministicRandom());
-    return words[0];
-  }
-  void set_state(const c10::TensorImpl& state) override {
-    at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof words, "A tpu generator's state has ", sizeof words,
-                " bytes, but this one has ", state.numel(), ". Was it saved from another device?");
-    std::memcpy(words, state.data(), sizeof words);
-  }
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    auto state = at::detail::empty_cpu({sizeof words}, c10::kByte);
-    std::memcpy(state.mutable_data_ptr(), words, sizeof words);
-    return state.getIntrusivePtr();
-  }
-  Generator* clone_impl() const override {
-    auto* copy = new Generator;
-    std::memcpy(copy->words, words, sizeof words);
-    return copy;
-  }
-};
-inline at::Generator& default_generator = *new at::Generator(at::make_generator<Generator>());
-
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -196,7 +219,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     at::Tensor whole = at::detail::make_tensor_base<c10::TensorImpl>(
         c10::Storage(storage), kKeys, caffe2::TypeMeta::Make<uint8_t>());
     whole.unsafeGetTensorImpl()->set_sizes_contiguous({int64_t(storage.nbytes())});
-    call_python("resize_storage", whole, bytes);
+    call_python("storages.resize_whole", whole, bytes);
   }
 };
 

@@ -1,4 +1,4 @@
-// Kernels that record nothing: allocation, views and autocast.
+// The device's kernels.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -9,9 +9,9 @@
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
-#include <numeric>
-
 #include "device.h"
+#include "host_tape.h"
+#include "route.h"
 
 // ATen/autocast_mode.h includes every operator's header, which would double the build time.
 namespace at::autocast {
@@ -21,17 +21,9 @@ TORCH_API Tensor cached_cast(at::ScalarType, const Tensor&, c10::DeviceType);
 
 namespace deferfuse {
 
-// Values keep their shape: a new storage is an array of its first tensor's sizes, in memory order.
 inline at::Tensor with_array_type(at::Tensor tensor) {
   Cell& cell = cell_of(tensor.storage());
-  cell.type = {{cell.bytes / int64_t(tensor.itemsize())}, tensor.scalar_type()};
-  if (!tensor.is_non_overlapping_and_dense()) return tensor;
-  Sizes order(tensor.dim());
-  std::iota(order.begin(), order.end(), 0);
-  if (!tensor.is_contiguous())
-    std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return tensor.stride(a) > tensor.stride(b); });
-  cell.type.shape.clear();
-  for (int64_t axis : order) cell.type.shape.push_back(tensor.size(axis));
+  cell.type = ArrayType::of(tensor, cell.bytes);
   return tensor;
 }
 
@@ -53,6 +45,36 @@ inline at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides
   check_options(device, pinned);
   return with_array_type(
       at::detail::empty_strided_generic(sizes, strides, &allocator, kKeys, c10::dtype_or_default(dtype)));
+}
+
+// What launches each op in Strict and in Debug mode.
+inline py::handle after_strict_op, after_debug_op;
+
+inline void record_on_device(const Operator& op, const c10::FunctionSchema& schema, torch::jit::Stack& stack) {
+  ensure_active();
+  // A number may be a block's pending result, and a compiled graph's call passes no other guard.
+  if (HostTape::is_in_use()) settle_arguments(torch::jit::last(stack, schema.arguments().size()), 0);
+  Mode mode = current_mode();
+  if (Route(device_tape, op, schema, stack, mode == kDeferAndFuse).run() != Route::kRecorded) return;
+  if (mode == kDeferAndFuse) return;
+  py::gil_scoped_acquire gil;
+  PyObject* result = PyObject_CallNoArgs((mode == kDebug ? after_debug_op : after_strict_op).ptr());
+  if (result == nullptr) throw py::error_already_set();
+  Py_DECREF(result);
+}
+
+// The kernel of an operator that was registered by name, which can remember its description.
+struct NamedKernel final : c10::OperatorKernel {
+  std::atomic<const Operator*> op{nullptr};
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    if (op.load() == nullptr) op = &operator_for(handle.schema());
+    record_on_device(*op, handle.schema(), *stack);
+  }
+};
+
+inline void fallback_kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  record_on_device(operator_for(handle.schema()), handle.schema(), *stack);
 }
 
 // For operators whose CPU kernel looks only at metadata.

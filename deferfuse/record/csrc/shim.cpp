@@ -1,9 +1,13 @@
-// The shim's Python module: registration, and access to the tape.
+// The shim's Python module: registration, and access to the tapes.
 #include <pthread.h>
+#include <pybind11/numpy.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "block.h"
+#include "entry_points.h"
 #include "kernels.h"
-#include "repeat.h"
+#include "scratch_tape.h"
+#include "streams.h"
 
 namespace deferfuse {
 namespace {
@@ -21,9 +25,8 @@ void refuse_layout(const c10::OperatorHandle& handle, torch::jit::Stack*) {
                               "supported on the tpu device. Keep them on the CPU, or make them dense first.");
 }
 
-void install(py::object module, const Names& metadata_ops) {
+void install_device(py::object module, const Names& metadata_ops) {
   callbacks = module.release();
-  interpreter = getPyInterpreter();
   c10::SetAllocator(kType, &allocator);
   at::setHostAllocator(kType, &pinned_allocator);
   new c10::impl::DeviceGuardImplRegistrar(kType, new Guard);
@@ -49,8 +52,8 @@ void install(py::object module, const Names& metadata_ops) {
     library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
 }
 
-void activate(const Names& whole_ops, const std::vector<Names>& autocast_ops, std::vector<double> marks,
-              py::object after) {
+void activate_device(const Names& whole_ops, const std::vector<Names>& autocast_ops, py::object after_strict,
+                     py::object after_debug) {
   // Composite kernels outrank a backend fallback, so an operator is taken whole only by name.
   auto& aten = library("aten", Key::PrivateUse1);
   for (const auto& name : whole_ops)
@@ -59,9 +62,24 @@ void activate(const Names& whole_ops, const std::vector<Names>& autocast_ops, st
   for (size_t policy = 0; policy < autocast_ops.size(); ++policy)
     for (const auto& name : autocast_ops[policy])
       autocast.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(policy)));
-  landmarks = std::move(marks);
-  after_op = after.release();
+  after_strict_op = after_strict.release();
+  after_debug_op = after_debug.release();
   active = true;
+}
+
+// Returns false if something else has taken the key.
+bool activate_blocks(const Names& readers, py::handle slice) {
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kBlockKey)) return false;
+  for (const auto& name : readers) Observer::readers.insert(*new std::string(name));
+  guards::slice_deleter = THPStorage_Unpack(slice.ptr()).data_ptr().get_deleter();
+  library("_", kBlockKey).fallback(torch::CppFunction::makeFromBoxedFunction<&block_kernel>());
+  return true;
+}
+
+void after_fork_in_child() {
+  recording_lock.unlock();
+  guards::is_forked = true;
+  if (open_tape != nullptr) Scope::stop_recording();
 }
 
 using TypeTuple = std::pair<Words, c10::ScalarType>;
@@ -93,85 +111,198 @@ PyObject* tuple_of(const Words& words) {
   return tuple;
 }
 
+py::tuple to_python(const ArrayType& type) {
+  return py::make_tuple(py::reinterpret_steal<py::object>(tuple_of(Words(type.shape.begin(), type.shape.end()))), type.dtype);
+}
+
+PyObject* tuple_of(const std::vector<Loan>& loans) {
+  py::tuple tuple(loans.size());
+  for (size_t index = 0; const auto& [id, address, type] : loans)
+    tuple[index++] = py::make_tuple(id, reinterpret_cast<uintptr_t>(address), to_python(type));
+  return tuple.release().ptr();
+}
+
 // cut(region_type, queue, first): queues the region here, where Ctrl-C cannot come in between.
 // It runs for every op in Strict mode, so it does without pybind11's argument handling.
-PyObject* cut(PyObject*, PyObject* const* arguments, Py_ssize_t) {
+PyObject* cut(PyObject* capsule, PyObject* const* arguments, Py_ssize_t) {
+  auto& tape = *static_cast<Tape*>(PyCapsule_GetPointer(capsule, nullptr));
   thread_local Cut cut;
-  int64_t pending;
   {
-    std::lock_guard guard(tape.lock);
-    pending = tape.pending;
+    std::lock_guard guard(recording_lock);
     tape.sweep();
-    if (pending > 0) tape.cut(PyLong_AsLongLong(arguments[2]), cut);
+    if (tape.pending == 0) Py_RETURN_FALSE;
+    tape.cut(PyLong_AsLongLong(arguments[2]), cut);
   }
-  if (pending == 0) Py_RETURN_FALSE;
   // Bytes and ints cannot start a garbage collection, whose finalizers might cut again. Tuples can.
   int collecting = PyGC_Disable();
   PyObject* fields[] = {PyBytes_FromStringAndSize(cut.fingerprint.data(), cut.fingerprint.size()),
                         tuple_of(cut.inputs), Py_NewRef(arguments[2]), tuple_of(cut.dropped), tuple_of(cut.consumed),
-                        bytes_of(cut.numbers), bytes_of(cut.offsets), tuple_of(cut.lines)};
+                        bytes_of(cut.numbers), bytes_of(cut.offsets), tuple_of(cut.lines), tuple_of(cut.op_lines),
+                        tuple_of(cut.loans), bytes_of(cut.replaced), cut.collective ? cut.collective : Py_NewRef(Py_None)};
   auto* type = reinterpret_cast<PyTypeObject*>(arguments[0]);
   PyObject* region = type->tp_alloc(type, std::size(fields));
   for (size_t index = 0; index < std::size(fields); ++index) PyTuple_SET_ITEM(region, index, fields[index]);
   int failed = PyList_Append(arguments[1], region);
+  if (!tape.donates) static_cast<HostTape&>(tape).launched = py::reinterpret_borrow<py::object>(region);
   Py_DECREF(region);
   if (collecting) PyGC_Enable();
   return failed ? nullptr : Py_NewRef(Py_True);
 }
 
-// Runs `function` on the swept tape under its lock. It must not touch Python.
+// Runs `function` on the swept tape under the lock. It must not touch Python.
 template <typename Function>
-auto locked(Function function) {
-  std::lock_guard guard(tape.lock);
+auto locked(Tape& tape, Function function) {
+  std::lock_guard guard(recording_lock);
   tape.sweep();
   return function();
 }
 
-void add_tape_access(py::module_& module) {
-  static PyMethodDef methods[] = {{"cut", reinterpret_cast<PyCFunction>(cut), METH_FASTCALL, nullptr}, {}};
-  PyModule_AddFunctions(module.ptr(), methods);
-  module.def("counts", [] { return locked([] { return std::pair{tape.recorded, tape.pending}; }); });
-  module.def("collect", [] { return locked([] { return std::exchange(tape.dropped, {}); }); });
-  module.def("forget_plans", [] { locked([] { plans.clear(); }); });
-  module.def("tokens", [] { return py::reinterpret_steal<py::object>(bytes_of(locked([] { return tape.tokens; }))); });
-  module.def("follow", [](const std::string& tokens, int64_t checkpoint) {
-    locked([&] {
-      tape.expected.resize(tokens.size() / 8);
-      std::memcpy(tape.expected.data(), tokens.data(), tokens.size());
-      tape.matched = 0;
-      tape.checkpoint = checkpoint;
-    });
-  });
-  module.def("peek", [](const std::vector<at::Tensor>& tensors) {
-    return locked([&] {
-      Words values;
-      for (const auto& tensor : tensors) values.push_back(cell_of(tensor.storage()).pending);
-      if (tensors.empty()) for (const Cell* cell : tape.value_cells) if (cell) values.push_back(cell->pending);
-      return std::tuple{tape.program, tape.pending, tape.offsets, values};
-    });
-  });
-  module.def("inspect", [](const at::Tensor& tensor) {
-    Cell cell = locked([&] { return cell_of(tensor.storage()); });
-    return std::tuple{Words(cell.type.shape.begin(), cell.type.shape.end()), cell.type.dtype, cell.value,
-                      cell.pending >= 0};
-  });
-  module.def("assign", [](const at::Tensor& tensor, const TypeTuple& type, int64_t value) {
-    locked([&] {
-      Cell& cell = cell_of(tensor.storage());
-      tape.release(cell);
-      cell.type = array_type(type);
-      cell.value = value;
-    });
-  });
-  module.def("swap_storage", [](const at::Tensor& first, const at::Tensor& second) {
-    const auto &left = first.storage(), &right = second.storage();
-    size_t bytes = left.nbytes();
-    locked([&] {
-      left.set_data_ptr_noswap(right.set_data_ptr(std::move(left.mutable_data_ptr())));
-      left.set_nbytes(right.nbytes());
-      right.set_nbytes(bytes);
-    });
-  });
+// deferfuse/record/tape.py says what these do.
+void bind_tape(py::module_& module) {
+  static PyMethodDef cut_method = {"cut", reinterpret_cast<PyCFunction>(cut), METH_FASTCALL, nullptr};
+  py::class_<Tape>(module, "Tape")
+      .def_readwrite("frontend", &Tape::frontend)
+      .def_readwrite("most_held_bytes", &Tape::most_held_bytes)
+      .def_property_readonly("cut", [](Tape& tape) {
+        return py::reinterpret_steal<py::object>(PyCFunction_New(&cut_method, py::capsule(&tape).ptr()));
+      })
+      .def("counts", [](Tape& tape) { return locked(tape, [&] { return std::pair{tape.recorded, tape.pending}; }); })
+      .def("collect", [](Tape& tape) { return locked(tape, [&] { return std::exchange(tape.dropped, {}); }); })
+      .def("hold", [](Tape& tape, int64_t bytes) { locked(tape, [&] { tape.hold(bytes); }); })
+      .def("attach", [](Tape& tape, py::object collective) {
+        Py_XDECREF(locked(tape, [&] { return std::exchange(tape.collective, collective.release().ptr()); }));
+      })
+      .def("tokens", [](Tape& tape) {
+        return py::reinterpret_steal<py::object>(bytes_of(locked(tape, [&] { return tape.tokens; })));
+      })
+      .def("bundles", [](Tape& tape) {
+        return locked(tape, [&] { return std::tuple{tape.bundle_sources, tape.bundled_ops, tape.bundled_weight}; });
+      })
+      .def("follow", [](Tape& tape, const std::string& tokens, int64_t checkpoint) {
+        locked(tape, [&] {
+          tape.expected.resize(tokens.size() / 8);
+          std::memcpy(tape.expected.data(), tokens.data(), tokens.size());
+          tape.matched = 0;
+          tape.checkpoint = checkpoint;
+        });
+      })
+      .def("peek", [](Tape& tape, const std::vector<at::Tensor>& tensors) {
+        return locked(tape, [&] {
+          Words values;
+          for (const auto& tensor : tensors) if (const Cell* cell = tape.cell_for(tensor)) values.push_back(cell->pending);
+          if (tensors.empty())
+            for (Cell* cell : tape.value_cells) if (cell && tape.is_live(*cell)) values.push_back(cell->pending);
+          return std::tuple{tape.program, tape.pending, tape.offsets, values};
+        });
+      })
+      .def("inspect", [](Tape& tape, const at::Tensor& tensor) {
+        Cell cell = locked(tape, [&] {
+          const Cell* cell = tape.cell_for(tensor);
+          TORCH_CHECK(cell != nullptr, tape.is_scratch ? "it uses a tensor that is no argument of the graph" : kPartOfStorage);
+          return *cell;
+        });
+        return py::make_tuple(to_python(cell.type), cell.value, cell.pending);
+      });
+}
+
+void bind_device_tape(py::module_& module) {
+  py::class_<DeviceTape, Tape>(module, "DeviceTape")
+      .def("assign", [](DeviceTape& tape, const at::Tensor& tensor, const TypeTuple& type, int64_t value) {
+        locked(tape, [&] {
+          Cell& cell = cell_of(tensor.storage());
+          tape.release(cell);
+          cell.type = array_type(type);
+          cell.value = value;
+        });
+      })
+      .def("swap_storage", [](DeviceTape& tape, const at::Tensor& first, const at::Tensor& second) {
+        const auto &left = first.storage(), &right = second.storage();
+        size_t bytes = left.nbytes();
+        locked(tape, [&] {
+          left.set_data_ptr_noswap(right.set_data_ptr(std::move(left.mutable_data_ptr())));
+          left.set_nbytes(right.nbytes());
+          right.set_nbytes(bytes);
+        });
+      });
+  module.attr("device_tape") = py::cast(&device_tape, py::return_value_policy::reference);
+}
+
+// A storage is named by its key, which is its address.
+void bind_host_tape(py::module_& module) {
+  auto find = [](HostTape& tape, uintptr_t key) { return tape.find(reinterpret_cast<guards::Storage*>(key)); };
+  py::class_<HostTape, Tape>(module, "HostTape")
+      .def_static("create", [] { return new HostTape; }, py::return_value_policy::reference)
+      .def_readonly("is_open", &HostTape::is_open)
+      .def_property_readonly("launched", [](HostTape& tape) { return tape.launched ? tape.launched : py::none(); })
+      .def("landed", [](HostTape& tape) {
+        tape.launched = {};
+        Released released = locked(tape, [&] { return tape.is_launching = false, std::exchange(tape.retired, {}); });
+      })
+      .def("is_in_region", [=](HostTape& tape, uintptr_t key) {
+        return locked(tape, [&] { return find(tape, key) != nullptr && find(tape, key)->is_in_region(); });
+      })
+      // The key and the value of each storage that is behind a finished value, or of one of them.
+      .def("stale", [=](HostTape& tape, std::optional<uintptr_t> key) {
+        return locked(tape, [&] {
+          std::vector<std::pair<uintptr_t, int64_t>> found;
+          auto add = [&](HostCell* cell) {
+            if (cell && cell->stale && cell->pending < 0) found.emplace_back(reinterpret_cast<uintptr_t>(&cell->memory()), cell->value);
+          };
+          if (key) return add(find(tape, *key)), found;
+          if (tape.pending == 0) tape.retire_the_dead();
+          for (auto& [storage, cell] : tape.cells) add(&cell);
+          return found;
+        });
+      })
+      // These two do nothing if the storage has moved on from `value`.
+      .def("fill", [=](HostTape& tape, uintptr_t key, int64_t value, py::array array) {
+        void* data = const_cast<void*>(array.data());
+        locked(tape, [&] {
+          HostCell* cell = find(tape, key);
+          if (cell == nullptr || !cell->stale || cell->value != value) return;
+          TORCH_INTERNAL_ASSERT(array.nbytes() == cell->bytes);
+          if (tape.fill(*cell, data, array.ptr())) array.inc_ref();
+        });
+      })
+      .def("give_up", [=](HostTape& tape, uintptr_t key, int64_t value) {
+        locked(tape, [&] {
+          HostCell* cell = find(tape, key);
+          if (cell != nullptr && cell->stale && cell->value == value) tape.give_up(*cell);
+        });
+      })
+      .def("forget_settled", [](HostTape& tape) {
+        Released released;
+        locked(tape, [&] {
+          if (tape.is_launching) return;
+          if (tape.pending == 0) released.swap(tape.retired);
+          tape.forget_if(released, [](HostCell& cell) { return !cell.stale && !cell.is_in_region(); });
+        });
+      });
+}
+
+void bind_scratch_tape(py::module_& module) {
+  py::class_<ScratchTape, Tape>(module, "ScratchTape")
+      .def(py::init())
+      .def_readonly("inputs", &Tape::inputs)
+      .def("add", [](ScratchTape& tape, const at::Tensor& tensor, int64_t value) {
+        locked(tape, [&] { tape.add(tensor, value); });
+      })
+      .def("share", [](ScratchTape& tape, const at::Tensor& target, const at::Tensor& source) {
+        Cell& cell = *tape.cell_for(target);
+        cell.pending = tape.cell_for(source)->pending;
+        cell.value = 0;
+      })
+      // Returns the call's result, its entry on the tape and its words.
+      .def("record", [](ScratchTape& tape, const std::string& name, const std::string& overload, py::args values,
+                        const py::kwargs& keywords) {
+        const auto& schema = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()).schema();
+        torch::jit::ToIValueAllowNumbersAsTensors numbers_too(true);
+        auto stack = torch::jit::createStackForSchema(schema, values, keywords, std::nullopt);
+        tape.program.clear();
+        tape.numbers.clear();
+        Route(tape, operator_for(schema), schema, stack, false).run();
+        return py::make_tuple(torch::jit::createPyObjectForStack(std::move(stack)), tape.program, tape.numbers);
+      });
 }
 
 }  // namespace
@@ -179,10 +310,17 @@ void add_tape_access(py::module_& module) {
 
 PYBIND11_MODULE(deferfuse_shim, module) {
   using namespace deferfuse;
+  interpreter = getPyInterpreter();
+  pthread_atfork([] { recording_lock.lock(); }, [] { recording_lock.unlock(); }, after_fork_in_child);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan))
-      .def("bundle", [](Plan& plan, int64_t number, int64_t value_count, Words places, Words shifts, Words lines) {
-        plan.bundle = Bundle{number, value_count, places, shifts, lines};
+      .def_static("at_once", &Plan::at_once)
+      .def("limit_indices", [](Plan& plan, int64_t argument, int64_t end, int64_t ignored) {
+        plan.indices = IndexRange{argument, end, ignored};
+      })
+      .def("bundle", [](Plan& plan, int64_t number, int64_t value_count, int64_t source, int64_t ops, int64_t weight,
+                        Words places, Words shifts, Words lines) {
+        plan.bundle = Bundle{number, value_count, source, ops, weight, places, shifts, lines};
       });
   py::class_<Mark, std::shared_ptr<Mark>>(module, "Mark")
       .def_readwrite("timed", &Mark::timed)
@@ -190,13 +328,27 @@ PYBIND11_MODULE(deferfuse_shim, module) {
       .def_property(
           "reached", [](const Mark& mark) { return mark.reached.load(); },
           [](Mark& mark, double seconds) { mark.reached = seconds; });
+  py::class_<Scope>(module, "Scope")
+      .def(py::init<py::object>())
+      .def("__enter__", &Scope::enter)
+      .def("__exit__", [](Scope& scope, py::args) { scope.exit(); });
+  bind_tape(module);
+  bind_device_tape(module);
+  bind_host_tape(module);
+  bind_scratch_tape(module);
+  module.def("start", [](py::object route, std::vector<double> marks) { router = route.release(), landmarks = marks; });
+  module.def("install_device", install_device);
+  module.def("activate_device", activate_device);
+  module.def("activate_blocks", activate_blocks);
+  module.def("guard_entry_point", entry_points::guard);
+  module.def("open_tape", [] { return open_tape; }, py::return_value_policy::reference);
+  module.def("is_holding_memory", HostTape::is_in_use);
+  module.def("is_recording", is_recording);
+  module.def("forget_plans", [] { locked(device_tape, [] { plans.clear(); }); });
   module.def("mark_of", [](uintptr_t event) { return Guard::event_at(reinterpret_cast<void*>(event)); });
-  module.def("install", install);
-  module.def("activate", activate);
   module.def("set_global_mode", [](int64_t mode) { global_mode = mode; });
   module.def("set_profiling", [](bool on) { profiling = on; });
   module.def("current_stream", [] { return current_stream; });
   module.def("default_generator", [] { return default_generator; });
   module.def("dtype", [](int code) { return c10::ScalarType(code); });
-  add_tape_access(module);
 }

@@ -7,14 +7,9 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "device.h"
+#include "signature.h"
 
 namespace deferfuse {
-
-// A stream is only its id. These mirror deferfuse/record/context.py.
-constexpr int64_t kPinBits = 3, kHighPriority = 4, kStreamStep = 8;
-
-// Autograd notes the stream of each op, and restores it for that op's backward pass.
-inline thread_local c10::StreamId current_stream = 0;
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   using Event = std::shared_ptr<Mark>;
@@ -23,8 +18,8 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
 
   static Event mark() {
     ensure_active();
-    std::lock_guard guard(tape.lock);
-    return tape.mark();
+    std::lock_guard guard(recording_lock);
+    return device_tape.mark();
   }
 
   c10::Device getDevice() const override { return kDevice; }
@@ -50,7 +45,7 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   void synchronizeStream(const c10::Stream&) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     check_index(index);
-    call_python("synchronize");
+    call_python("frontend.synchronize");
   }
 
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {

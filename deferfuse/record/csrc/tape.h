@@ -1,14 +1,15 @@
 // The pending region, and the cell through which each storage points at its value.
 //
-// Nothing here touches Python, so the tape's lock is never held while waiting for the GIL.
+// Nothing here touches Python, so the lock is never held while waiting for the GIL.
 #pragma once
 
-#include <c10/core/ScalarType.h>
-#include <c10/util/SmallVector.h>
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <vector>
 
 namespace deferfuse {
@@ -16,66 +17,81 @@ namespace deferfuse {
 using Words = std::vector<int64_t>;
 using Sizes = c10::SmallVector<int64_t, 5>;
 
-// These mirror deferfuse/graph/region.py and deferfuse/graph/tokens.py.
+// These mirror deferfuse/graph/region.py and deferfuse/graph/cuts.py.
 constexpr int64_t kUninitialized = -1;
 constexpr int64_t kFirstInput = -2;
 constexpr int64_t kFirstCheckpoint = 128;
 constexpr int64_t kReach = 64;
-enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep };
+enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle };
+
+// Guards every tape, every cell and the table of plans.
+inline std::mutex& recording_lock = *new std::mutex;
 
 // The shape and dtype of the array that holds a storage's bytes.
 struct ArrayType {
   Sizes shape;
   c10::ScalarType dtype = c10::ScalarType::Byte;
+
+  // Values keep their shape: a storage is an array of the sizes of a tensor that covers it.
+  static std::optional<ArrayType> covered_by(const at::TensorBase& tensor, int64_t bytes) {
+    if (!tensor.is_non_overlapping_and_dense() || int64_t(tensor.nbytes()) != bytes) return std::nullopt;
+    Sizes order(tensor.dim());
+    std::iota(order.begin(), order.end(), 0);
+    if (!tensor.is_contiguous())
+      std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return tensor.stride(a) > tensor.stride(b); });
+    for (int64_t& axis : order) axis = tensor.size(axis);
+    return ArrayType{order, tensor.scalar_type()};
+  }
+
+  static ArrayType of(const at::TensorBase& tensor, int64_t bytes) {
+    auto type = covered_by(tensor, bytes);
+    if (!type && tensor.is_view() && tensor._base().dtype() == tensor.dtype()) type = covered_by(tensor._base(), bytes);
+    if (type) return *type;
+    int64_t width = tensor.itemsize();
+    return bytes % width ? ArrayType{{bytes}} : ArrayType{{bytes / width}, tensor.scalar_type()};
+  }
 };
 
 struct Cell {
   ArrayType type;
   int64_t bytes = 0;
-  const void* address = nullptr;
   int64_t value = 0;     // its id in the runtime's table, or 0
   int64_t pending = -1;  // its number among the region's values
   int64_t input = -1;    // its number among the region's inputs
   int64_t touched = -kReach;
   uint64_t call = 0;     // the last call that met it, and as which operand
   int64_t operand = 0;
-  Cell* next_dead = nullptr;
-  Cell *previous = this, *next = this;
 };
 
-// Every cell, for the rare tensor that knows its storage only by address, as pickling makes.
-struct Cells {
-  std::mutex lock;
-  Cell ring;
+// A tensor that a plan makes.
+struct Fresh {
+  ArrayType type;
+  Sizes sizes, strides;
+  caffe2::TypeMeta dtype;
+  size_t bytes;
 
-  Cell* create() {
-    auto* cell = new Cell;
-    std::lock_guard guard(lock);
-    cell->previous = &ring;
-    cell->next = std::exchange(ring.next, cell);
-    return cell->next->previous = cell;
-  }
-
-  void destroy(Cell* cell) {
-    std::lock_guard guard(lock);
-    cell->previous->next = cell->next;
-    cell->next->previous = cell->previous;
-    delete cell;
-  }
-
-  Cell* at(const void* address) {
-    std::lock_guard guard(lock);
-    for (Cell* cell = ring.next; cell != &ring; cell = cell->next)
-      if (cell->address == address) return cell;
-    return nullptr;
+  at::Tensor on(c10::DataPtr memory, c10::Allocator* allocator, c10::DispatchKey key) const {
+    auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, std::move(memory),
+                                                         allocator, true);
+    auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), dtype);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+    return tensor;
   }
 };
-inline Cells& cells = *new Cells;
+
+// Host memory that a launch reads as one of its inputs.
+struct Loan {
+  int64_t id;
+  const void* address;
+  ArrayType type;
+};
 
 // What a cut hands to Python.
 struct Cut {
   std::string fingerprint;
-  Words inputs, dropped, consumed, numbers, offsets, lines;
+  Words inputs, dropped, consumed, numbers, offsets, lines, op_lines, replaced;
+  std::vector<Loan> loans;
+  PyObject* collective;
 };
 
 // A place in the stream of ops, which is what an event is.
@@ -85,35 +101,43 @@ struct Mark {
   bool timed = false;
 };
 
+// One frontend's pending ops. A subclass says only where its storages keep their cells.
 struct Tape {
-  std::mutex lock;
-  std::atomic<Cell*> dead{nullptr};
+  virtual ~Tape() = default;
 
-  Words program, numbers, offsets, lines, tokens, inputs, dropped;
+  // Null for a tensor that cannot be an operand here.
+  virtual Cell* cell_for(const at::TensorBase& tensor) = 0;
+  virtual std::pair<at::Tensor, Cell*> allocate(const Fresh& fresh) = 0;
+  // Whether a 0-dim CPU tensor is an operand. Otherwise it is read as a number.
+  virtual bool holds(const at::TensorBase&, bool written) { return false; }
+  // Releases the cells of storages that have died.
+  virtual void sweep() {}
+  virtual bool is_live(Cell&) { return true; }
+  // Gives a cell that has no value one, if its storage holds something all the same.
+  virtual void borrow(Cell&) {}
+  virtual void note_write(Cell&) {}
+
+  py::handle frontend;  // a deferfuse.record.route.Frontend, which outlives the tape's use
+  int64_t kind = 0;     // tapes of one kind answer a signature alike
+  bool is_scratch = false;  // it is never cut, so it asks for every plan and draws nothing
+  bool donates = true;
+
+  Words program, numbers, offsets, lines, op_lines, tokens, inputs, dropped;
   std::vector<Cell*> value_cells, input_cells;  // null once the storage has moved on
   int64_t pending = 0, recorded = 0;
+  PyObject* collective = nullptr;  // what launches the region, if it holds one
 
+  // What the cut policy goes by.
   Words expected;
   size_t matched = 0;
   int64_t checkpoint = kFirstCheckpoint;
   bool after_backward = false;
+  int64_t held_bytes = 0, most_held_bytes = INT64_MAX;
+  Words bundle_sources;
+  int64_t bundled_ops = 0, bundled_weight = 0;
 
   std::shared_ptr<Mark> open_mark;  // shared by the events inside the pending region
   int64_t last_region = 0;
-
-  // Storage deleters run on any thread, perhaps under the lock, so they only queue the cell.
-  void bury(Cell* cell) {
-    cell->next_dead = dead.load(std::memory_order_relaxed);
-    while (!dead.compare_exchange_weak(cell->next_dead, cell, std::memory_order_release)) {}
-  }
-
-  void sweep() {
-    if (dead.load(std::memory_order_relaxed) == nullptr) return;
-    for (Cell* cell = dead.exchange(nullptr, std::memory_order_acquire); cell != nullptr;) {
-      release(*cell);
-      cells.destroy(std::exchange(cell, cell->next_dead));
-    }
-  }
 
   void release(Cell& cell) {
     if (cell.pending >= 0) {
@@ -129,6 +153,7 @@ struct Tape {
 
   int64_t read(Cell& cell) {
     if (cell.pending >= 0) return cell.pending;
+    if (cell.value == 0) borrow(cell);
     if (cell.value == 0) return kUninitialized;
     if (cell.input < 0) {
       cell.input = inputs.size();
@@ -139,6 +164,7 @@ struct Tape {
   }
 
   void write(Cell& cell, const ArrayType& type) {
+    note_write(cell);
     release(cell);
     cell.type = type;
     cell.pending = value_cells.size();
@@ -146,12 +172,17 @@ struct Tape {
     value_cells.push_back(&cell);
   }
 
+  // Notes memory that the pending ops will keep alive.
+  void hold(int64_t bytes) { held_bytes = (pending > 0 ? held_bytes : 0) + bytes; }
+
   // Whether Python should consider a cut before the op with this token.
-  Cue cue(int64_t token, bool starts_forward) const {
+  Cue cue(int64_t token, bool starts_forward, bool is_bundle) const {
     if (after_backward && starts_forward) return kNewStep;
-    if (expected.empty()) return pending >= checkpoint ? kCheckpoint : kNone;
-    if (matched >= expected.size()) return kArrived;
-    return expected[matched] == token ? kNone : kDiverged;
+    if (held_bytes > most_held_bytes && pending > 0) return kFull;
+    if (expected.empty() && pending >= checkpoint) return kCheckpoint;
+    if (!expected.empty() && matched >= expected.size()) return kArrived;
+    if (!expected.empty() && expected[matched] != token) return kDiverged;
+    return is_bundle && bundled_ops > 0 ? kBundle : kNone;
   }
 
   std::shared_ptr<Mark> mark() {
@@ -162,7 +193,7 @@ struct Tape {
   }
 
   // Ends the region. Its live values get consecutive ids from `first`.
-  void cut(int64_t first, Cut& cut) {
+  virtual void cut(int64_t first, Cut& cut) {
     last_region = first;
     if (open_mark) std::exchange(open_mark, nullptr)->region = first;
     program.push_back(pending);
@@ -174,28 +205,30 @@ struct Tape {
       cell->value = first++;
     }
     cut.consumed.clear();
+    cut.dropped.swap(dropped);
+    dropped.clear();
     for (size_t index = 0; index < inputs.size(); ++index) {
-      cut.fingerprint.push_back(input_cells[index] == nullptr);
-      if (input_cells[index] == nullptr) cut.consumed.push_back(inputs[index]);
+      cut.fingerprint.push_back(donates && input_cells[index] == nullptr);
+      if (input_cells[index] == nullptr) (donates ? cut.consumed : dropped).push_back(inputs[index]);
       else input_cells[index]->input = -1;
     }
     cut.fingerprint.append(reinterpret_cast<const char*>(&program.back()), 8);
     // Swapping keeps both sides' capacity, so a steady loop allocates nothing.
-    for (auto [from, to] : {std::pair{&inputs, &cut.inputs}, {&dropped, &cut.dropped},
-                            {&numbers, &cut.numbers}, {&offsets, &cut.offsets}, {&lines, &cut.lines}}) {
+    for (auto [from, to] : {std::pair{&inputs, &cut.inputs}, {&numbers, &cut.numbers}, {&offsets, &cut.offsets},
+                            {&lines, &cut.lines}, {&op_lines, &cut.op_lines}}) {
       to->swap(*from);
       from->clear();
     }
-    for (auto* words : {&program, &tokens, &expected}) words->clear();
+    cut.replaced.clear();
+    cut.loans.clear();
+    cut.collective = std::exchange(collective, nullptr);
+    for (auto* words : {&program, &tokens, &expected, &bundle_sources}) words->clear();
     value_cells.clear();
     input_cells.clear();
-    pending = 0;
+    pending = held_bytes = bundled_ops = bundled_weight = 0;
     checkpoint = kFirstCheckpoint;
     after_backward = false;
   }
 };
-
-// Never destroyed: storages may die after static destructors have run.
-inline Tape& tape = *new Tape;
 
 }  // namespace deferfuse

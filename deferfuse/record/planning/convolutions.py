@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from deferfuse.compat.torch_internals import convolution_backend, convolution_memory_format
 from deferfuse.graph.arrays import Sizes
 from deferfuse.record.planning.trials import Geometry, Outcome, Trial
 
@@ -38,13 +39,13 @@ def _memory_format(named: dict[str, Any]) -> torch.memory_format:
     if source.dim() == 3:
         # The CPU gives a contiguous copy of the input a height of 1.
         source = torch.empty(source.shape, dtype=source.dtype, device="cpu")
-    backend = torch._C._select_conv_backend(
+    backend = convolution_backend(
         *(source, weight, None, stride, padding, dilation),
         *(named["transposed"], extra, named["groups"], None),
     )
     if source.dim() == 3:
         source, weight = source.unsqueeze(2), weight.unsqueeze(2)
-    return torch._C._conv_determine_backend_memory_format(source, weight, backend)
+    return convolution_memory_format(source, weight, backend)
 
 
 def infer(trial: Trial) -> Outcome | None:

@@ -8,21 +8,26 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from deferfuse.backends.pjrt import client
+from deferfuse.backends.pjrt import buffers, client
+from deferfuse.compat.torch_internals import (
+    DispatchMode,
+    Key,
+    Op,
+    call_kernel,
+    decomposition_of,
+    is_all_zeros,
+    storage_id,
+)
 from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
 from deferfuse.graph.plan import Constant
 from deferfuse.ops import limits, registry, schemas
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.ops.schemas import Op
 from deferfuse.record import host_memory
 from deferfuse.record.operators import Operator, Values, map_tensors, operator_of, tensors_in
 from deferfuse.record.planning.inference import infer
 from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
 from deferfuse.record.planning.trials import Geometry
-from deferfuse.record.signature import storage_id
 
 # A longer trace is a Python loop over elements, which compiles slower than the CPU runs it.
 _MOST_STEPS = 4000
@@ -31,14 +36,14 @@ _MOST_CONSTANT_BYTES = 2**16
 
 
 def _kernel(op: Op, key: str) -> Callable[..., Any]:
-    return partial(op._op_dk, getattr(torch._C.DispatchKey, key))
+    return partial(call_kernel, op, getattr(Key, key))
 
 
 def _own_decomposition(op: Op) -> Callable[..., Any] | None:
     if op in registry.DECOMPOSITIONS:
         return registry.DECOMPOSITIONS[op]
-    if op in decomposition_table:
-        return decomposition_table[op]
+    if (function := decomposition_of(op)) is not None:
+        return function
     if op.namespace != "aten" or operator_of(op).is_addressing or schemas.has_kernel(op, "CPU"):
         return None
     keys = [key for key in schemas.EXPLICIT_KEYS if schemas.has_kernel(op, key)]
@@ -96,7 +101,7 @@ def _arguments_for(source: Operator, operator: Operator, values: Values) -> tupl
     return positional, keywords
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
         self._builder = builder
@@ -104,10 +109,6 @@ class Tracer(TorchDispatchMode):
         self._storages: dict[int, tuple[int, torch.Tensor]] = {}
         self._active: list[Op] = []
         self._refusal: str | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import Dynamo, which takes a second
 
     def decompose(self, operator: Operator, symbols: Values, results: list[Any]) -> None:
         """Add steps that compute the views `results`, and the arguments that the op writes."""
@@ -190,14 +191,14 @@ class Tracer(TorchDispatchMode):
         strides = dense_strides(base.shape, range(base.ndim))
         whole = self._builder.allocate(Geometry(TO_TORCH[base.dtype], base.shape, strides))
         self._storages[storage_id(tensor)] = whole.storage, tensor
-        if has_data and any(data := host_memory.array_at(0, storage.data_ptr(), base).tobytes()):
+        if has_data and any(data := buffers.array_at(0, storage.data_ptr(), base).tobytes()):
             self._builder.copy(Constant(data, base), whole)
 
     def _view_of(self, tensor: torch.Tensor) -> View:
         if not tensor.is_cpu:
             raise Unplannable("the decomposition left the CPU")
         if storage_id(tensor) not in self._storages:
-            self._adopt(tensor, has_data=not tensor._is_zerotensor())
+            self._adopt(tensor, has_data=not is_all_zeros(tensor))
         storage, _ = self._storages[storage_id(tensor)]
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         signs = tensor.is_conj(), tensor.is_neg()
@@ -250,7 +251,7 @@ class Tracer(TorchDispatchMode):
         result = operator.call(values)
         for tensor in tensors_in(result):
             storage, before = tensor.untyped_storage(), sizes.get(storage_id(tensor), 0)
-            if storage.nbytes() == before or tensor._is_zerotensor():
+            if storage.nbytes() == before or is_all_zeros(tensor):
                 continue
             if before:
                 raise Unplannable("the decomposition grows a storage")

@@ -11,9 +11,9 @@ from deferfuse.graph.plan import Plan
 from deferfuse.record.operators import tensors_in
 from deferfuse.record.planning.decompose import Tracer, check_decomposes, is_lowered
 from deferfuse.record.planning.inference import infer
+from deferfuse.record.planning.stand_ins import StandIn
 from deferfuse.record.planning.steps import Builder, Given, Unplannable, array_dtype, flatten
 from deferfuse.record.planning.trials import Geometry, Outcome
-from deferfuse.record.signature import Call
 
 
 @dataclass
@@ -28,30 +28,21 @@ class CallPlan:
     returns: list[tuple[int, bool, list[int]]]
     # False when the plan holds the value of a number that the signature knows only by its range.
     repeatable: bool
-    native: Any = None
-
-    def results(self, call: Call, fresh: list[torch.Tensor]) -> Any:
-        """What the call returns, given a tensor for each of the `fresh` views."""
-        returns: list[Any] = []
-        for argument, is_list, items in self.returns:
-            picked = [fresh[item] if item >= 0 else None for item in items]
-            returns.append(
-                call.values[argument] if argument >= 0 else picked if is_list else picked[0]
-            )
-        return call.operator.from_list(returns)
+    indices: tuple[int, int, int] | None  # an argument, the end of its range, and a value to ignore
+    native: Any = None  # the shim's form of it
 
 
 class ResizeFirst(Exception):
     """These `out=` tensors must take these sizes and strides before the call can be planned."""
 
-    def __init__(self, resizes: list[tuple[torch.Tensor, Geometry]]) -> None:
-        self.resizes = resizes
+    def __init__(self, resizes: list[tuple[int, Geometry]]) -> None:
+        self.resizes = resizes  # by position among the call's tensors
 
 
 class _Symbols:
     """Turns a call's tensors into views, and its run-time numbers into slots."""
 
-    def __init__(self, call: Call, runtime_numbers: bool) -> None:
+    def __init__(self, call: StandIn, runtime_numbers: bool) -> None:
         self.call = call
         self.offsets: list[int] = []
         self.offset_views: list[View] = []
@@ -66,7 +57,7 @@ class _Symbols:
         if isinstance(value, list | tuple):
             return [self._convert(each, argument, index) for index, each in enumerate(value)]
         if isinstance(value, torch.Tensor):
-            if self.call.door.holds(value):
+            if value.is_meta:
                 return self._view(value)
             return Given(value.item(), (argument, item), array_dtype(value.dtype))
         if isinstance(value, int | float | complex) and self.call.operator.varying[argument]:
@@ -87,16 +78,17 @@ class _Symbols:
         return view
 
 
-def _check_outs(call: Call, outcome: Outcome) -> None:
+def _check_outs(call: StandIn, outcome: Outcome) -> None:
     outs = tensors_in([call.values[index] for index in call.operator.outs])
     pairs = zip(outs, flatten(outcome.outs), strict=True)
-    resizes = [(out, geometry) for out, geometry in pairs if out.shape != geometry.shape]
+    places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
+    resizes = [(places[id(out)], wanted) for out, wanted in pairs if out.shape != wanted.shape]
     if resizes:
         raise ResizeFirst(resizes)
 
 
 def _returns(
-    call: Call, results: list[Any]
+    call: StandIn, results: list[Any]
 ) -> tuple[list[View], list[tuple[int, bool, list[int]]]]:
     fresh: list[View] = []
     returns = []
@@ -111,7 +103,7 @@ def _returns(
     return fresh, returns
 
 
-def _is_vacuous(call: Call, results: list[Any]) -> bool:
+def _is_vacuous(call: StandIn, results: list[Any]) -> bool:
     """Whether the call takes an empty tensor and has only empty ones to fill."""
     written = tensors_in([call.values[index] for index in call.operator.written])
     shapes = [each.shape for each in (*flatten(results), *written) if each is not None]
@@ -119,14 +111,14 @@ def _is_vacuous(call: Call, results: list[Any]) -> bool:
     return takes_empty and bool(shapes) and all(0 in shape for shape in shapes)
 
 
-def make_plan(call: Call) -> CallPlan:
+def make_plan(call: StandIn) -> CallPlan:
     """Raises the CPU's error for a bad call, and Unplannable for one that must fall back."""
     operator = call.operator
     lowered = is_lowered(operator, call.values)
     if not lowered:
         check_decomposes(operator)
     symbols = _Symbols(call, runtime_numbers=lowered)
-    numbers = [each for each in tensors_in(call.values) if not call.door.holds(each)]
+    numbers = [each for each in tensors_in(call.values) if not each.is_meta]
     try:
         outcome = infer(operator, call.values, numbers)
     except Exception as error:
@@ -155,4 +147,8 @@ def make_plan(call: Call) -> CallPlan:
         tuple(symbols.offset_views),
         user_line(),
     )
-    return CallPlan(plan, symbols.offsets, fresh, returns, not symbols.froze_a_number)
+    indices = None
+    if operator.spec.indices is not None:
+        name, *limits = operator.spec.indices(operator.named(call.values))
+        indices = operator.names.index(name), limits[0], limits[1]
+    return CallPlan(plan, symbols.offsets, fresh, returns, not symbols.froze_a_number, indices)

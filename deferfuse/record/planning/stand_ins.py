@@ -6,35 +6,32 @@ stored traceback would keep dead values live, and so change what is compiled.
 
 import torch
 
-from deferfuse.graph.arrays import ArrayType
+from deferfuse.compat.torch_internals import storage_id
+from deferfuse.record.call import NUMBER, Call
 from deferfuse.record.host_memory import view_like
 from deferfuse.record.operators import map_tensors
-from deferfuse.record.signature import Call, storage_id
 
 
-class _MetaDoor:
-    def __init__(self, bases: dict[int, ArrayType]) -> None:
-        self._bases = bases
+class StandIn:
+    """Its `tensors` view the operands, on the meta device. Any CPU tensor is read as a number."""
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_meta
+    def __init__(self, call: Call) -> None:
+        self.operator, self.bases = call.operator, call.bases
+        self.tensors: list[torch.Tensor] = []
+        self._operands: dict[int, int] = {}
+        storages = [torch.UntypedStorage(base.nbytes, device="meta") for base in call.bases]
+        roles, made = iter(call.roles), {}
 
-    def base_of(self, tensor: torch.Tensor) -> ArrayType:
-        return self._bases[storage_id(tensor)]
+        def replace(tensor: torch.Tensor) -> torch.Tensor:
+            if (role := next(roles)) == NUMBER:
+                return tensor.clone()
+            if id(tensor) not in made:
+                made[id(tensor)] = view_like(storages[role], tensor, int(tensor.storage_offset()))
+            self.tensors.append(made[id(tensor)])
+            self._operands[storage_id(self.tensors[-1])] = role
+            return self.tensors[-1]
 
+        self.values = map_tensors(replace, call.values)
 
-def twin_of(call: Call) -> Call:
-    """Its `tensors` are on the meta device, in the same order."""
-    storages = [torch.UntypedStorage(base.nbytes, device="meta") for base in call.bases]
-    made: dict[int, torch.Tensor] = {}
-
-    def twin(tensor: torch.Tensor) -> torch.Tensor:
-        if not call.door.holds(tensor):
-            return tensor.clone()
-        if id(tensor) not in made:
-            storage = storages[call.operand_of(tensor)]
-            made[id(tensor)] = view_like(storage, tensor, int(tensor.storage_offset()))
-        return made[id(tensor)]
-
-    bases = {storage._cdata: base for storage, base in zip(storages, call.bases, strict=True)}
-    return Call(call.operator, map_tensors(twin, call.values), _MetaDoor(bases))
+    def operand_of(self, tensor: torch.Tensor) -> int:
+        return self._operands[storage_id(tensor)]

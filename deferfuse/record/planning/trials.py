@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from deferfuse.compat.torch_internals import storage_id, with_signs_of
 from deferfuse.graph.arrays import Sizes, dense_strides, extent, memory_order
 from deferfuse.ops.registry import Shapes
 from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
-from deferfuse.record.signature import storage_id
 
 # Sizes up to this one can mean something to an op: a broadcast, a pair, a cross product.
 _KEPT_SIZE = 3
@@ -165,10 +165,7 @@ class Trial:
             return [self._replaced(stand_in, item, index) for index, item in enumerate(value)]
         if not isinstance(value, torch.Tensor) or id(value) in self._numbers:
             return value
-        made = stand_in(value, position)
-        torch._C._set_conj(made, value.is_conj())
-        torch._C._set_neg(made, value.is_neg())
-        return made
+        return with_signs_of(stand_in(value, position), value)
 
     def _full_size(self, device: str, attempt: int) -> Values:
         made: dict[int, torch.Tensor] = {}

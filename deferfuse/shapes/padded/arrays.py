@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
 from deferfuse.ops.dtypes import INT32, INT64
+from deferfuse.ops.sizes import is_symbolic
 from deferfuse.shapes import symbols
-from deferfuse.shapes.symbols import Dimension, is_symbolic, quotient
+from deferfuse.shapes.symbols import Dimension, quotient
 
 # An axis is a row-major grid of factors, each padded by itself. So joining (batch, length) for a
 # linear layer, and splitting it again, moves nothing. An axis of one factor is *compact*.

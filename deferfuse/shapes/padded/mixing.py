@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from deferfuse.ops import dtypes
 from deferfuse.ops.indexing.scatters import identity_of
+from deferfuse.ops.sizes import is_symbolic
 from deferfuse.shapes.padded.arrays import Padded, Unsupported, along, resized, varies
 from deferfuse.shapes.padded.primitives import Call, rule
-from deferfuse.shapes.symbols import is_symbolic
 
 _REDUCTIONS = {
     **dict.fromkeys(("reduce_sum", "reduce_or", "reduce_xor", "cumsum"), "sum"),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from deferfuse.ops import dtypes
+from deferfuse.ops.sizes import is_symbolic
 from deferfuse.shapes.padded.arrays import (
     Padded,
     Unsupported,
@@ -17,7 +18,7 @@ from deferfuse.shapes.padded.arrays import (
     varies,
 )
 from deferfuse.shapes.padded.primitives import Call, rule
-from deferfuse.shapes.symbols import Dimension, is_symbolic
+from deferfuse.shapes.symbols import Dimension
 
 
 @rule("iota")

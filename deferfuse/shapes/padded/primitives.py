@@ -14,13 +14,14 @@ from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from deferfuse.backends.pjrt import client
+from deferfuse.ops.sizes import is_symbolic
 from deferfuse.shapes.padded.arrays import (
     Axis,
     Extents,
     Padded,
     Unsupported,
 )
-from deferfuse.shapes.symbols import Dimension, is_symbolic
+from deferfuse.shapes.symbols import Dimension
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp

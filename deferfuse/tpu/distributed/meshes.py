@@ -49,7 +49,7 @@ def topology_aware_mesh(mesh_shape: Sequence[int]) -> torch.Tensor:
     from deferfuse.backends.pjrt import cluster
     from deferfuse.distributed import group
 
-    if group._world is None or group._world.names != list(range(size)):
+    if (world := group.current_world()) is None or world.names != list(range(size)):
         raise RuntimeError("topology_aware_mesh needs a tpu_dist group of all ranks, in order.")
-    group._world.open()
+    world.open()
     return lay_out(shape, cluster.devices_of(range(size)))

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 import torch
 
+from deferfuse.compat.torch_internals import parse_schema
+
 _STATIC = {
     int: "SymInt",
     float: "float",
@@ -166,7 +168,7 @@ def read(name: str, function: Callable[..., Any]) -> tuple[Signature, Callable[.
     returns = _returns(name, _resolved(name, function, inspected.return_annotation))
     signature = Signature(tuple(parameters), returns)
     try:
-        torch._C.parse_schema(name + signature.schema)
+        parse_schema(name + signature.schema)
     except RuntimeError as error:
         raise TypeError(f"PyTorch cannot express the arguments of {name}: {error}") from None
     count = sum(each.kind < each.KEYWORD_ONLY for each in inspected.parameters.values())

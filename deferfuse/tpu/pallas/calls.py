@@ -13,17 +13,22 @@ import jax
 import numpy as np
 import torch
 from jax import Array
-from torch.utils._python_dispatch import _disable_current_modes
 
-from deferfuse.backends.pjrt import client
+from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.tpu import kernels
+from deferfuse.compat.torch_internals import (
+    Op,
+    outside_the_block,
+    with_function_overrides,
+    without_modes,
+)
+from deferfuse.config import DEVICE_NAME
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.ops import own_ops
 from deferfuse.ops.dtypes import FROM_TORCH, TO_TORCH
 from deferfuse.ops.registry import Arguments, Shapes, lowering
-from deferfuse.ops.schemas import Op
-from deferfuse.record import device, host_memory
+from deferfuse.record import startup
 from deferfuse.record.planning.steps import Unplannable
 
 _library = torch.library.Library("deferfuse", "FRAGMENT")
@@ -43,7 +48,7 @@ def device_of(name: str, tensors: Sequence[torch.Tensor]) -> torch.device:
     if len(places) > 1:
         found = " and ".join(sorted(map(str, places)))
         raise RuntimeError(f"{name} expected all tensors to be on the same device, not {found}.")
-    return places.pop() if places else torch.device("cpu" if tensors else f"{device.NAME}:0")
+    return places.pop() if places else torch.device("cpu" if tensors else f"{DEVICE_NAME}:0")
 
 
 def _is_wide(dtype: np.dtype) -> bool:
@@ -59,7 +64,7 @@ def _spare_the_command_line() -> None:
 @contextlib.contextmanager
 def _as_if_called_directly() -> Iterator[None]:
     """A function may use PyTorch while it is traced, as Helion's do."""
-    with _disable_current_modes(), torch._C._EnableTorchFunction():
+    with without_modes(), with_function_overrides(), outside_the_block():
         yield
 
 
@@ -69,7 +74,7 @@ class Kernel:
     def __init__(
         self, name: str, function: kernels.Function, operands: list[ArrayType], static: str
     ) -> None:
-        device.start_runtime()
+        startup.start()
         self.name = name
         self.function = function
         self.operands = operands
@@ -99,7 +104,7 @@ class Kernel:
         if not self.traced.results and not self.traced.calls_python:
             return []
         # The dispatcher finds the device in the tensors.
-        tensors = tensors or [torch.empty(0, device=device.NAME)]
+        tensors = tensors or [torch.empty(0, device=DEVICE_NAME)]
         return list(self._op(tensors, self._digest))
 
     def empty_results(self, place: torch.device | str) -> list[torch.Tensor]:
@@ -121,12 +126,12 @@ class Kernel:
         """Run on CPU tensors through JAX's own dispatch, which can call back into Python."""
         plain = [each.resolve_conj().resolve_neg().contiguous() for each in tensors]
         pairs = zip(plain, self.operands, strict=False)
-        arrays = [host_memory.array_at(each, each.data_ptr(), kind) for each, kind in pairs]
+        arrays = [buffers.array_at(each, each.data_ptr(), kind) for each, kind in pairs]
         with self.traced.scope.entered(), jax.default_device(client.device()):
             values = jax.jit(self.traced.function)(*arrays)
         results = self.empty_results("cpu")
         for result, value, kind in zip(results, values, self.traced.results, strict=True):
-            host_memory.array_at(result, result.data_ptr(), kind)[...] = np.asarray(value)
+            buffers.array_at(result, result.data_ptr(), kind)[...] = np.asarray(value)
         jax.effects_barrier()
         return results
 

@@ -6,24 +6,21 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from deferfuse.errors import user_line
-from deferfuse.frontends.device import transfers
+from deferfuse.frontends.device.tape import assign, base_of, cuts
 from deferfuse.graph.arrays import dense_order
-from deferfuse.ops.dtypes import TO_TORCH
+from deferfuse.graph.cuts import Reason
 from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
-from deferfuse.runtime.launcher import launcher
 from deferfuse.runtime.pending_errors import Fault
+from deferfuse.runtime.runtime import runtime
 
 
 def _give_up(tensor: torch.Tensor, fault: Fault) -> None:
     """Point the storage at a failed value. Liveness then finds the old one out of reach."""
-    base = transfers.base_of(tensor)
+    base = base_of(tensor)
     # The rest of a larger storage belongs to other tensors.
     if tensor.nbytes == base.nbytes > 0 and dense_order(tensor.shape, tensor.stride()) is not None:
-        with launcher.lock:
-            identity = next(launcher.ids)
-            launcher.ledger.failed[identity] = fault
-            transfers.shim.assign(tensor, (base.shape, TO_TORCH[base.dtype]), identity)
+        assign(tensor, base, runtime.failed_value(fault))
         # An earlier op may have saved the tensor for its backward pass.
         torch.autograd.graph.increment_version(tensor)
 
@@ -38,6 +35,6 @@ def donating(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     for tensor in tensors:
         _give_up(tensor, fault)
     if mode is not EagerMode.DEFER_AND_FUSE:
-        launcher.launch_op(transfers.shim)
+        cuts.cut(Reason.STRICT)
     if mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
-        launcher.synchronize()
+        runtime.synchronize()

@@ -8,6 +8,7 @@ from helion.runtime.pallas import jax_export
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
+from deferfuse.compat import helion_tensors
 from deferfuse.graph.arrays import Sizes
 from deferfuse.tpu.pallas.calls import Kernel, device_of, type_of
 
@@ -60,14 +61,16 @@ def _trace(
         wrapped: list[Any] = list(others)
         for place, shape in _whole_blocks(shapes, options).items():
             if place in given:
-                array, host = _resized(given[place], shape), torch.device("cpu")
-                wrapped[place] = jax_export._JaxExportTensor.from_jax(array, device=host)
+                wrapped[place] = helion_tensors.wrap(jax_export, _resized(given[place], shape))
             else:
                 wrapped[place] = wrapped[place].new_empty(shape)
         made: Any = jax_export.default_pallas_jax_launcher(body, grid, *wrapped, **options)
         for place, result in zip(fresh, made if isinstance(made, tuple) else [made], strict=False):
             wrapped[place] = result
-        return [_resized(wrapped[place]._jax_arr, shapes[place]) for place in (*updated, *fresh)]
+        return [
+            _resized(helion_tensors.unwrap(wrapped[place]), shapes[place])
+            for place in (*updated, *fresh)
+        ]
 
     return Kernel(name, function, [type_of(arguments[place]) for place in places], static="")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from jax import Array
 
+from deferfuse.config import DEVICE_NAME
 from deferfuse.ops.dtypes import FROM_TORCH
-from deferfuse.record import device
+from deferfuse.ops.registry import describe
 from deferfuse.record.operators import tensors_in
-from deferfuse.record.recorder import Recorder
 from deferfuse.tpu.pallas import annotations, calls, gradients
 from deferfuse.tpu.pallas.annotations import Signature
 
@@ -77,7 +77,7 @@ class JaxOp(torch.library.CustomOpDef):
         _defined[name] = self
         self.register_kernel(None, self._record)
         self.register_fake(self._infer)
-        self.register_torch_dispatch(Recorder, self._record_in_block)
+        describe(self._opoverload, only_calls_ops=True)
         if signature.returns:
             self.register_autograd(self._backward, setup_context=self._save)
 
@@ -93,7 +93,7 @@ class JaxOp(torch.library.CustomOpDef):
         values = self._signature.bind(args, kwargs)
         named = tensors_in([values[position] for position in self._donated])
         plain = torch.Tensor, torch.nn.Parameter
-        given = [each for each in named if type(each) in plain and each.device.type == device.NAME]
+        given = [each for each in named if type(each) in plain and each.device.type == DEVICE_NAME]
         is_saved = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(values))
         if is_saved or not given:
             return self._opoverload(*args, **kwargs)
@@ -121,12 +121,6 @@ class JaxOp(torch.library.CustomOpDef):
         kernel, tensors = self._kernel(self._signature.bind(args, kwargs))
         calls.device_of(self._label, tensors)
         return self._signature.pack_results(kernel(tensors))
-
-    def _record_in_block(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented
-        with mode:
-            return self._record(*args, **kwargs)
 
     def _infer(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel, tensors = self._kernel(self._signature.bind(args, kwargs))

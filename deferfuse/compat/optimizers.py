@@ -1,0 +1,40 @@
+"""Reaches the moment at which one of PyTorch's optimizers makes its state."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from deferfuse.compat import patches
+
+_seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def is_before_first_step(optimizer: Any, device_type: str) -> bool:
+    """True once, for an optimizer that has parameters of this device type."""
+    if optimizer in _seen:
+        return False
+    groups = optimizer.param_groups
+    if not any(each.device.type == device_type for group in groups for each in group["params"]):
+        return False
+    _seen.add(optimizer)
+    return True
+
+
+def make_state_within(
+    optimizer: Any, scope: Callable[[dict[str, Any]], AbstractContextManager[Any]]
+) -> None:
+    """In its next step only. The state is made for each group, once the closure has run."""
+    name = patches.OPTIMIZER_STATE.name
+    if not hasattr(type(optimizer), name) or name in vars(optimizer):
+        return
+
+    def init_group(group: dict[str, Any], *lists: Any, **options: Any) -> Any:
+        if group is optimizer.param_groups[-1]:
+            delattr(optimizer, name)
+        with scope(group):
+            return getattr(type(optimizer), name)(optimizer, group, *lists, **options)
+
+    setattr(optimizer, name, init_group)

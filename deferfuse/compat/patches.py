@@ -1,0 +1,215 @@
+"""Every change that deferfuse makes to another library. tests/compat/ checks each row."""
+
+import enum
+import functools
+import importlib
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+
+class When(enum.Enum):
+    """A program that uses neither the device nor a block gets only the first and the last."""
+
+    IMPORT = "when deferfuse is imported, since the first use would be too late"
+    FIRST_USE = "at the first use of the device, a block or a process group"
+    LIBRARY = "when the library is imported"
+
+
+@dataclass(frozen=True)
+class Patch:
+    target: str  # module:attribute
+    parameters: str | None  # the first ones of a Python function, on which the patch relies
+    reason: str
+    when: When = When.FIRST_USE
+    versions: str = "torch>=2.11,<2.15"
+
+    def __post_init__(self) -> None:
+        TABLE.append(self)
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.target.partition(":")[2].rpartition(".")[2]
+
+    def owner(self, module: ModuleType | None = None) -> Any:
+        """`module` stands in for the target's own, in a library that has several names."""
+        module = module or importlib.import_module(self.module)
+        path = self.target.partition(":")[2].rpartition(".")[0]
+        return operator.attrgetter(path)(module) if path else module
+
+    def current(self, module: ModuleType | None = None) -> Any:
+        return getattr(self.owner(module), self.name)
+
+    def replace(self, change: Callable[[Any], Any], module: ModuleType | None = None) -> None:
+        setattr(self.owner(module), self.name, change(self.current(module)))
+
+    def wrap(self, function: Callable[..., Any], module: ModuleType | None = None) -> None:
+        """`function` takes the original, and then the call's arguments."""
+        original = self.current(module)
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            return function(original, *arguments, **keywords)
+
+        setattr(self.owner(module), self.name, wrapper)
+
+
+TABLE: list[Patch] = []
+
+# The device
+
+PRINTING = Patch(
+    "torch._tensor_str:_tensor_str", "self, indent", "Formatting takes a dozen ops and reads."
+)
+STORAGE_SLICES = Patch(
+    "torch:UntypedStorage.__getitem__", "self", "A slice knows its whole only by an address."
+)
+BYTE_SWAPS = Patch(
+    "torch:UntypedStorage._byteswap", None, "It writes through the address, whatever the device."
+)
+DLPACK_DEVICE = Patch("torch:Tensor.__dlpack_device__", "self", "It knows no outside device.")
+DLPACK = Patch("torch:Tensor.__dlpack__", "self", "A storage is found only by its first address.")
+OPTIMIZER_STATE = Patch(
+    "torch.optim:AdamW._init_group",
+    "self, group",
+    "Recorded, a new state's zeros would make the first step a graph of its own. This is "
+    "shadowed on each optimizer that has it, for one step.",
+)
+PROFILER = Patch(
+    "torch.autograd.profiler:_set_is_profiler_enabled",
+    "enable",
+    "Nothing else is told when a profile starts or ends.",
+)
+
+# torch.compile
+
+INDUCTOR = Patch(
+    "torch:_TorchCompileInductorWrapper.__call__",
+    "self, model_, inputs_",
+    "The default backend cannot compile for the device, and a graph may be its first use.",
+    When.IMPORT,
+)
+FAKE_KERNELS = Patch(
+    "torch._subclasses.fake_impls:register_op_impl",
+    "run_impl_check",
+    "It is given a rule for `_grouped_mm` on the device, whose meta kernel knows only bfloat16.",
+    When.IMPORT,
+)
+
+# Process groups
+
+GROUP_PLUGINS = Patch(
+    "torch.distributed:Backend._plugins",
+    None,
+    "If it shows any outside backend, a group such as `cpu:gloo` gets no default one.",
+    When.IMPORT,
+)
+DDP_STREAMS = Patch(
+    "torch.nn.parallel._functions:_streams",
+    None,
+    "With `device_ids=[local_rank]`, DDP looks in this list, which is made for one device.",
+)
+
+# Blocks
+
+FOREACH_DEVICES = Patch(
+    "torch.optim.optimizer:_get_foreach_kernels_supported_devices",
+    "",
+    "On the CPU an optimizer takes ten ops for each tensor, where a block needs ten in all.",
+)
+PYTHON_DISPATCH = Patch(
+    "torch._ops:key_extractor",
+    "tensors, key_mask",
+    "`cond` and its kind dispatch in Python, and raise at a key that they have no kernel for.",
+)
+INDUCTOR_KERNELS = Patch(
+    "torch._inductor.output_code:CompiledFxGraph.__call__",
+    "self, inputs",
+    "Inductor's kernels use addresses, of their inputs and of what ATen ops make for them.",
+)
+
+
+def _in_c(reason: str, when: When, *targets: str) -> list[Patch]:
+    return [Patch(f"torch._C:{target}", None, reason, when) for target in targets]
+
+
+# record/csrc/entry_points.h guards these, by what they do with memory.
+READERS = _in_c(
+    "It reads memory without calling an op.",
+    When.FIRST_USE,
+    *("TensorBase.tolist", "Generator.set_state", "StorageBase._write_file"),
+)
+WRITERS = _in_c(
+    "It writes memory without calling an op, or hands out a way to.",
+    When.FIRST_USE,
+    *("TensorBase.data_ptr", "TensorBase.const_data_ptr", "TensorBase.untyped_storage"),
+    *("TensorBase.apply_", "TensorBase.map_", "TensorBase.map2_"),
+    *("StorageBase.data_ptr", "StorageBase.resize_", "StorageBase._set_from_file"),
+    *("StorageBase._share_fd_cpu_", "StorageBase._share_filename_cpu_"),
+)
+EXPORTERS = _in_c(
+    "It shares memory with another library, which a later block must know.",
+    When.IMPORT,
+    *("TensorBase.numpy", "_to_dlpack", "_to_dlpack_versioned"),
+)
+
+# Libraries that have no entry point for a device
+
+ACCELERATE = Patch(
+    "accelerate.state:PartialState._prepare_backend",
+    "self, cpu",
+    "It has a fixed list of devices that can be distributed.",
+    When.LIBRARY,
+    "accelerate>=1.15",
+)
+HELION = Patch(
+    "helion.runtime:default_pallas_launcher",
+    "pallas_kernel, grid",
+    "It needs private modules of TorchTPU, and there is no setting for another.",
+    When.LIBRARY,
+    "helion>=1.5.2,<1.6",
+)
+SAFETENSORS = Patch(
+    "safetensors:safe_open",
+    None,
+    "Its list of device names is compiled in.",
+    When.LIBRARY,
+    "safetensors>=0.8",
+)
+TRAINER_CALLBACKS = Patch(
+    "transformers.trainer:DEFAULT_CALLBACKS",
+    None,
+    "The Trainer saves the generators of a fixed list of devices.",
+    When.LIBRARY,
+    "transformers>=5.17",
+)
+
+
+def _in_lightning(method: str, reason: str, *classes: str) -> list[Patch]:
+    """The same method of the Trainer's class and of Fabric's."""
+    targets = (f"lightning.{each}.{method}" for each in classes)
+    return [Patch(each, "", reason, When.LIBRARY, "lightning>=2.6") for each in targets]
+
+
+_CONNECTORS = (
+    "pytorch.trainer.connectors.accelerator_connector:_AcceleratorConnector",
+    "fabric.connector:_Connector",
+)
+LIGHTNING_ACCELERATOR = _in_lightning(
+    "_choose_auto_accelerator", "It looks only for its own accelerators.", *_CONNECTORS
+)
+LIGHTNING_STRATEGY = _in_lightning("_choose_strategy", "To it, `tpu` is PyTorch/XLA.", *_CONNECTORS)
+LIGHTNING_PRECISION = _in_lightning(
+    "_check_and_init_precision", "It autocasts on the CPU or on CUDA.", *_CONNECTORS
+)
+_ON_A_STREAM = "With ids, it builds the DDP module on a CUDA stream."
+LIGHTNING_DEVICE_IDS = [
+    *_in_lightning("determine_ddp_device_ids", _ON_A_STREAM, "pytorch.strategies:DDPStrategy"),
+    *_in_lightning("_determine_ddp_device_ids", _ON_A_STREAM, "fabric.strategies:DDPStrategy"),
+]

@@ -1,0 +1,147 @@
+"""PyTorch's private names. A device and a recorder need more of the dispatcher than is public."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch._ops import OperatorBase
+from torch._ops import OpOverload as Op
+from torch.utils import _python_dispatch
+
+__all__ = ["Op", "OperatorBase"]
+
+_C: Any = torch._C
+Key = torch._C.DispatchKey
+MKLDNN_LAYOUT: torch.layout = torch._mkldnn  # type: ignore[attr-defined]
+DEVICE_TYPE_CODE: int = _C._autograd.DeviceType.PrivateUse1.value
+
+# The dispatcher
+
+
+def schema_of(op: Op) -> Any:
+    return op._schema
+
+
+def call_kernel(op: Op, key: Key, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call the kernel for `key`, past all that the dispatcher would run first."""
+    return op._op_dk(key, *arguments, **keywords)
+
+
+parse_schema = _C.parse_schema
+is_dispatched: Callable[[str], bool] = _C._dispatch_has_kernel
+has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+ops_with_kernels: Callable[[str], list[str]] = _C._dispatch_get_registrations_for_dispatch_key
+keys_of = _C._dispatch_keys
+below_autograd_views = _C._AutoDispatchBelowADInplaceOrView
+outside_backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
+register_device_module = torch._register_device_module
+
+
+def decomposition_of(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+# Modes and transforms
+
+without_modes = _python_dispatch._disable_current_modes
+without_function_overrides = _C.DisableTorchFunction
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
+with_function_overrides = _C._EnableTorchFunction
+NO_FUNCTION_OVERRIDE = _C._disabled_torch_function_impl
+wrapper_subclass = torch.Tensor._make_wrapper_subclass
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import Dynamo, which takes a second
+
+
+def _key_set(*names: str) -> Any:
+    return reduce(or_, (_C.DispatchKeySet(getattr(Key, name)) for name in names))
+
+
+_INCLUDED = _key_set("BackendSelect")
+_EXCLUDED = _key_set(
+    "AutocastCPU", "AutocastPrivateUse1", "AutogradFunctionality", "ADInplaceOrView"
+)
+BLOCK_KEY = _C.DispatchKeySet(_C._dispatch_key_parse("Fake"))  # as in record/csrc/block.h
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run PyTorch ops for deferfuse's own ends, whatever modes and transforms the user is in."""
+    with (
+        without_function_overrides(),
+        without_modes() if _C._len_torch_dispatch_stack() else contextlib.nullcontext(),
+        _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+    ):
+        yield
+
+
+def outside_the_block() -> contextlib.AbstractContextManager[None]:
+    """A `defer_and_fuse` block records nothing in this scope."""
+    return _C._ExcludeDispatchKeyGuard(BLOCK_KEY)
+
+
+def is_faking() -> bool:
+    return torch._guards.active_fake_mode() is not None
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or a dispatch mode is looking at this thread's ops."""
+    return bool(_C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack())
+
+
+# Tensors and storages
+
+storage_id: Callable[[torch.Tensor], int] = _C._storage_id
+is_functional = torch._is_functional_tensor
+
+
+def viewed_by(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_all_zeros(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for a gradient of zero, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(keys_of(tensor).has(Key.Python))
+
+
+def with_signs_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    _C._set_conj(tensor, like.is_conj())
+    _C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def storage_at(address: int, size: int) -> torch.UntypedStorage:
+    return _C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+
+
+# Settings and kernels' choices
+
+float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
+set_float32_precision: Callable[[str, str, str], None] = _C._set_fp32_precision_setter
+convolution_backend = _C._select_conv_backend
+convolution_memory_format = _C._conv_determine_backend_memory_format
+profiler_span = _C._profiler._RecordFunctionFast
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def before_threads_end(function: Callable[[], None]) -> None:
+    """Python's own private hook: executors close before `atexit` handlers run."""
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(function)  # type: ignore[attr-defined]

@@ -1,0 +1,47 @@
+"""The device's one tape, which all threads and streams share."""
+
+from typing import Any
+
+import torch
+
+from deferfuse.config import DEVICE_NAME
+from deferfuse.graph.arrays import ArrayType, extent
+from deferfuse.ops.dtypes import array_type
+from deferfuse.record import native
+from deferfuse.record.cuts import CutPolicy
+from deferfuse.record.frontend import described
+from deferfuse.runtime.runtime import runtime
+
+DEVICE = torch.device(DEVICE_NAME, 0)
+
+tape: Any = native.shim.device_tape
+cuts = CutPolicy(tape)
+
+
+def base_of(tensor: torch.Tensor) -> ArrayType:
+    """The type of the value of the tensor's storage."""
+    return array_type(*tape.inspect(tensor)[0])
+
+
+def value_of(tensor: torch.Tensor) -> int | None:
+    """The id of that value: 0 if nothing was ever written, and None while it is pending."""
+    _, value, pending = tape.inspect(tensor)
+    return int(value) if pending < 0 else None
+
+
+def assign(tensor: torch.Tensor, kind: ArrayType, value: int) -> None:
+    tape.assign(tensor, described(kind), value)
+
+
+def collect() -> None:
+    runtime.release(tape.collect)
+
+
+def check_bounds(tensor: torch.Tensor) -> None:
+    needed = (tensor.storage_offset() + extent(tensor.shape, tensor.stride())) * tensor.itemsize
+    # A Python object for the storage would keep autograd from adding into it, on this call alone.
+    if tensor.numel() and needed > (size := base_of(tensor).nbytes):
+        raise RuntimeError(
+            f"A tensor of shape {tuple(tensor.shape)} needs {needed} bytes, "
+            f"but its storage has {size}."
+        )

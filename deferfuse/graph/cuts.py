@@ -1,0 +1,45 @@
+"""Why a tape asks whether to cut, and why a region is cut. csrc/tape.h mirrors the cues.
+
+A tape makes a *token* of each op: a word that is equal for ops that do the same thing at the same
+place in a loop. It hashes the plan and how many ops ago each operand was last touched. Its lowest
+bit says whether the op is part of a forward or backward pass.
+"""
+
+import enum
+
+FIRST_CHECKPOINT = 128
+
+
+class Cue(enum.IntEnum):
+    CHECKPOINT = 1  # the region has reached the length that was asked for
+    ARRIVED = 2  # all the expected tokens came
+    DIVERGED = 3  # another token came
+    NEW_STEP = 4  # a forward pass begins after a backward pass
+    FULL = 5  # the pending ops keep too much memory alive
+    BUNDLE = 6  # a compiled graph follows another
+
+
+class Reason(enum.Enum):
+    """`label` is its key in `stats()`. Unless it `waits`, the host may outrun the compiler."""
+
+    READ = "read", True, "the host read a value"
+    SYNCHRONIZE = "synchronize", True, "synchronize was called"
+    OPTIMIZER_STEP = "optimizer step", False, "an optimizer step ended"
+    TRAINING_STEP = "training step", False, "a forward pass began after a backward pass"
+    REPEAT = "repeat", False, "the ops repeat here"
+    LOOP_EXIT = "loop exit", False, "a repeating run of ops ended"
+    LENGTH = "length", False, "the region reached its greatest length"
+    MEMORY = "memory", True, "pending ops held too much uploaded data"
+    FALLBACK = "fallback", True, "an op had to run on the CPU"
+    COLLECTIVE = (
+        "collective",
+        True,
+        "a collective needed a module of its own, or a fused one began or ended",
+    )
+    EVENT = "event", True, "an event was timed or waited for"
+    BLOCK_EXIT = "block exit", True, "a defer_and_fuse block ended"
+    STRICT = "strict", True, "Strict mode launches each op"
+    DEBUG = "debug", True, "Debug mode launches each op"
+
+    def __init__(self, label: str, waits: bool, description: str) -> None:
+        self.label, self.waits, self.description = label, waits, description

@@ -1,0 +1,99 @@
+"""What tells the three ways in apart."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from deferfuse import config
+from deferfuse.compat.torch_internals import without_function_overrides
+from deferfuse.graph.arrays import ArrayType
+from deferfuse.graph.program import Program
+from deferfuse.graph.region import decode_nodes
+from deferfuse.liveness.analysis import analyze
+from deferfuse.ops.dtypes import TO_TORCH
+from deferfuse.record import native
+from deferfuse.record.call import Call
+from deferfuse.record.cuts import CutPolicy
+from deferfuse.record.operators import Operator, Values
+from deferfuse.record.planning.planner import CallPlan
+from deferfuse.record.tape import Tape
+from deferfuse.runtime import options
+from deferfuse.runtime.plans import known_plans
+
+# The shim's plan for a call, or the call's result alone in a tuple.
+Answer = Any
+
+
+def described(kind: ArrayType) -> tuple[Any, torch.dtype]:
+    """An array type as the shim takes it."""
+    return kind.shape, TO_TORCH[kind.dtype]
+
+
+def _for_the_shim(made: CallPlan) -> Any:
+    plan = made.plan
+    written = zip(plan.writes, map(described, plan.result_types), strict=False)
+    bases = [plan.storages[view.storage] for view in made.fresh]
+    fresh = [
+        (described(base), view.shape, view.strides, base.nbytes)
+        for base, view in zip(bases, made.fresh, strict=True)
+    ]
+    slots = [(slot.argument, slot.item, int(slot.kind)) for slot in plan.slots]
+    flags = plan.random, plan.checked, made.repeatable and config.fast_path()
+    answer = native.shim.Plan(
+        plan.id, plan.reads, made.offsets, list(written), fresh, slots, made.returns, *flags
+    )
+    if made.indices is not None:
+        answer.limit_indices(*made.indices)
+    return answer
+
+
+class Frontend:
+    """Owns a tape, and has its say at each turn of `route`."""
+
+    cuts: CutPolicy  # unless its tape is never cut
+    device_type: str
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        tape.frontend = self
+
+    def is_on_this_thread(self) -> bool:
+        return True
+
+    def intercept(self, operator: Operator, values: Values) -> Answer | None:
+        """Answer a call that is not the Recorder's to plan, or raise for one that is wrong here."""
+        raise NotImplementedError
+
+    def resize(self, tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        """Make an `out=` tensor fit its result."""
+        raise NotImplementedError
+
+    def accept(self, call: Call, made: CallPlan) -> Answer:
+        made.native = made.native or _for_the_shim(made)
+        return made.native
+
+    def refuse(self, operator: Operator, values: Values, reason: str) -> Answer:
+        """Answer a call that has no plan."""
+        raise NotImplementedError
+
+
+# Those whose tapes are cut: the device's, once it is in use, and each block's.
+frontends: list[Frontend] = []
+
+
+def own_frontends() -> list[Frontend]:
+    return [each for each in frontends if each.is_on_this_thread()]
+
+
+def pending_programs(tensors: Sequence[torch.Tensor]) -> list[Program]:
+    """For each own tape, the program for its share of `tensors`, or for all its live values."""
+    programs = []
+    for frontend in own_frontends():
+        with without_function_overrides():
+            share = [tensor for tensor in tensors if tensor.device.type == frontend.device_type]
+            words, count, offsets, values = frontend.tape.peek(share)
+        if share or not tensors:
+            programs.append(analyze(decode_nodes(words, count, known_plans), values, (), offsets))
+    return [replace(each, options=options.chosen) for each in programs if each.nodes]

@@ -1,0 +1,85 @@
+"""What the shim calls for an op that it cannot repeat, on any tape. csrc/route.h is the rest."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from deferfuse.compat.torch_internals import MKLDNN_LAYOUT, unobserved
+from deferfuse.compat.untraced import untrace_members
+from deferfuse.errors import user_line
+from deferfuse.ops import schemas
+from deferfuse.record import native
+from deferfuse.record.call import STRANGER, Call
+from deferfuse.record.frontend import Answer, Frontend
+from deferfuse.record.operators import Operator, Values, operator_of
+from deferfuse.record.planning.planner import ResizeFirst
+from deferfuse.record.planning.steps import Unplannable
+from deferfuse.record.recorder import Recorder
+from deferfuse.runtime.plans import line_number
+
+_LAYOUTS = (
+    torch.strided,
+    torch.sparse_coo,
+    torch.sparse_csr,
+    MKLDNN_LAYOUT,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+    torch.jagged,
+)
+_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+# The dispatcher passes these enumerations as integers.
+_ENUMERATIONS: dict[str, Callable[[int], Any]] = {
+    "ScalarType": lambda code: native.shim.dtype(code),
+    "Layout": _LAYOUTS.__getitem__,
+    "MemoryFormat": _FORMATS.__getitem__,
+}
+
+
+@cache
+def _decoders(operator: Operator) -> list[tuple[int, Callable[[int], Any]]]:
+    kinds = enumerate(map(schemas.type_name, operator.arguments))
+    return [(index, _ENUMERATIONS[kind]) for index, kind in kinds if kind in _ENUMERATIONS]
+
+
+def route(
+    frontend: Frontend, operator: Operator, values: Values, signature: bytes | None, layout: bytes
+) -> Answer | None:
+    """None asks the shim to describe the call again."""
+    for index, decode in _decoders(operator):
+        if values[index] is not None:
+            values[index] = decode(values[index])
+    with unobserved():
+        if (answer := frontend.intercept(operator, values)) is not None:
+            return answer
+        call = Call(operator, values, signature, layout)
+        if STRANGER in call.roles:
+            frontend.tape.inspect(call.tensors(of_operands=False)[0])  # it raises, and says why
+        try:
+            return frontend.accept(call, Recorder.plan(call))
+        except ResizeFirst as request:
+            resizes = request.resizes
+        except Unplannable as refusal:
+            resizes, reason = [], str(refusal)
+        for place, geometry in resizes:
+            frontend.resize(call.tensors()[place], geometry.shape, geometry.strides)
+        return None if resizes else frontend.refuse(operator, values, reason)
+
+
+def operator_named(name: str, overload: str) -> Operator:
+    return operator_of(schemas.find_op(name, overload))
+
+
+def locate() -> int:
+    return line_number(user_line())
+
+
+untrace_members(sys.modules[__name__])

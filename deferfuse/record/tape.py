@@ -1,0 +1,45 @@
+"""What Python may ask of a tape. csrc/tape.h is the one class, and shim.cpp binds it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from deferfuse.graph.arrays import Sizes
+from deferfuse.runtime.runtime import TakeRegion
+
+
+class Tape(Protocol):
+    frontend: Any  # asked for plans and cuts. The tape does not keep it alive
+    most_held_bytes: int
+
+    @property
+    def cut(self) -> TakeRegion: ...
+
+    def counts(self) -> tuple[int, int]:
+        """The entries ever recorded, and those pending."""
+
+    def collect(self) -> Sequence[int]:
+        """Hand over the ids that neither a storage nor the pending region needs."""
+
+    def hold(self, size: int, /) -> None:
+        """Count bytes that the pending ops will keep alive."""
+
+    def attach(self, collective: Any, /) -> None:
+        """Have the pending region launched by `collective`."""
+
+    def tokens(self) -> bytes:
+        """A word for each pending entry."""
+
+    def bundles(self) -> tuple[list[int], int, int]:
+        """The compiled graph behind each pending bundle, and their ops and weight in all."""
+
+    def follow(self, tokens: bytes, checkpoint: int, /) -> None:
+        """Until the next cut: expect these tokens, or if there are none, cue at this length."""
+
+    def peek(self, tensors: Sequence[Any], /) -> tuple[list[int], int, list[int], list[int]]:
+        """The pending program, entry count and offsets, and the value of each tensor (-1 if it is
+        not pending), or with no tensors every live value."""
+
+    def inspect(self, tensor: torch.Tensor, /) -> tuple[tuple[Sizes, torch.dtype], int, int]:
+        """Of the tensor's storage: its type, its value's id or 0, and its pending value or -1."""

@@ -1,0 +1,109 @@
+"""A bad op or a Ctrl-C in a block loses no write that came before it."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import deferfuse
+from deferfuse.record import native
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_bad_index_undoes_only_what_depends_on_it(reads):
+    counter, copied, later = torch.zeros(3), torch.zeros(3), torch.zeros(3)
+    with pytest.raises(IndexError, match="index at test_failures"), deferfuse.defer_and_fuse():
+        for index in (0, 1, 2, 0, 1, 99):
+            picked = counter[torch.tensor([index] * 3)]
+            counter.add_(1 + 0 * picked)
+            copied.copy_(picked)
+            if reads:
+                counter.sum().item()
+        later.add_(1)
+    assert (counter.tolist(), copied.tolist()) == ([5] * 3, [4] * 3)
+    assert later.tolist() == [not reads] * 3 and picked.isnan().all()
+
+
+def test_the_block_goes_on_after_an_error_is_caught_in_it():
+    x = torch.ones(3)
+    with deferfuse.defer_and_fuse():
+        x.mul_(2).add_(x[torch.arange(3) * 7])
+        with pytest.raises(IndexError):
+            x.tolist()
+        x.add_(1)
+    assert x.tolist() == [3] * 3
+
+
+@pytest.mark.parametrize("bad", ["token", "label"])
+def test_a_bad_batch_is_skipped_as_on_the_cpu(bad):
+    def train(scope):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3))
+        optimizer, skipped = torch.optim.Adam(model.parameters()), []
+        for step in range(4):
+            tokens = torch.tensor([0, 1, 5 if (step, bad) == (2, "token") else 4])
+            labels = torch.tensor([0, -100, 3 if (step, bad) == (2, "label") else 2])
+            try:
+                with scope():
+                    nn.functional.cross_entropy(model(tokens), labels).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            except IndexError:
+                skipped.append(step)
+        return model.state_dict(), skipped
+
+    torch.testing.assert_close(train(deferfuse.defer_and_fuse), train(torch.enable_grad))
+
+
+def test_a_refused_compile_leaves_the_ops_for_later():
+    x = torch.ones(29)
+    with pytest.raises(deferfuse.RecompileError), deferfuse.no_recompile():  # noqa: SIM117
+        with deferfuse.defer_and_fuse():
+            y = x.mul_(2).atan() * 3
+    torch.testing.assert_close(
+        (x + 0, y), (torch.full([29], 2.0), torch.full([29], 2.0).atan() * 3)
+    )
+    with deferfuse.defer_and_fuse():
+        pass
+    assert not native.shim.is_holding_memory()
+
+
+def interrupted_at(number, function):
+    """Raise KeyboardInterrupt at this call or return of a Python function, if it comes."""
+    events = itertools.count()
+
+    def interrupt(frame, event, argument):
+        if event in ("call", "return") and "deferfuse" in frame.f_code.co_filename:  # noqa: SIM102
+            if next(events) == number:
+                raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_at_any_point_loses_no_write_and_ends_the_block():
+    def step():
+        with deferfuse.defer_and_fuse():
+            x.add_(table[index])
+            done.append((x * 2).sum().item())
+            x.add_(1)
+            done.append(None)
+
+    table, index = torch.ones(4), torch.arange(4)
+    for number in itertools.count(-1):
+        x, done = torch.zeros(4), []
+        was_interrupted = interrupted_at(number, step)
+        assert not native.shim.is_recording() and not native.shim.is_holding_memory()
+        assert torch.tpu.eager_mode is not torch.tpu.EagerMode.DEFER_AND_FUSE
+        assert len(done) <= x[0] <= len(done) + 1 and done[:1] in ([], [8])
+        if number >= 0 and not was_interrupted:
+            break
+    assert number > 100
