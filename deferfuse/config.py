@@ -14,6 +14,7 @@ from pathlib import Path
 from deferfuse.errors import ConfigurationError
 
 DEVICE_NAME = "tpu"  # on every platform
+EXCESS_PRECISION = "xla_allow_excess_precision"
 BACKEND_NAME = "tpu_dist"
 PLATFORMS = ("tpu", "cuda", "cpu")
 CHOSEN_CHIPS = ("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
+from deferfuse.config import EXCESS_PRECISION
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType, View
 from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
@@ -203,6 +205,39 @@ def _residual_sums(program: Program) -> set[int]:
     return sums & {operand for node in readers for operand in node.operands}
 
 
+def _is_arithmetic(plan: Plan) -> bool:
+    """Whether it computes whole storages, element by element, by more than adding and copying."""
+    specs = [cast(OpSpec, step.rule) for step in plan.steps]
+    written = (view for step in plan.steps for view in step.destinations if view is not None)
+    return (
+        all(spec.fuses for spec in specs)
+        and not all(spec.accumulates or spec.only_copies for spec in specs)
+        and all(view.type.nbytes == plan.storages[view.storage].nbytes for view in written)
+    )
+
+
+def _must_be_rounded(program: Program) -> set[int]:
+    """Results whose rounding XLA would skip for some readers, or whose op it would rewrite.
+
+    It contracts a product into only some of the sums that use it, so that `y - y.amax()` can be
+    positive, and it turns `x / m / m` into `x / (m * m)`. A narrower float is rounded by its cast.
+    """
+    if dict(program.options).get(EXCESS_PRECISION):
+        return set()
+    return {operand for node in program.nodes for operand in node.operands} & {
+        value
+        for node in program.nodes
+        if _is_arithmetic(node.plan)
+        for value, kind in zip(node.values, node.plan.result_types, strict=True)
+        if kind.dtype in (np.float32, np.float64)
+    }
+
+
+@partial(jax.jit, inline=True)
+def _add_to_leaves(result: Any, zero: Array) -> Any:
+    return jax.tree.map(lambda array: array + zero.astype(array.dtype), result)
+
+
 class ProgramFunction:
     """A program as a function of its arguments. Calling it fills in `checks`."""
 
@@ -242,6 +277,9 @@ class ProgramFunction:
         values = {UNINITIALIZED: None, **self.enter(inputs, words)}
         failures: list[Array] = []
         backend, settled = client.backend(), _updates_read_later(program) | _residual_sums(program)
+        rounded = _must_be_rounded(program)
+        # Adding -0.0 changes no value, and hidden from the compiler it keeps two ops apart.
+        zero = lax.optimization_barrier(np.float32(-0.0)) if rounded else None
         chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
             function = self.function_of(node)
@@ -259,6 +297,8 @@ class ProgramFunction:
             if chain and node.plan.has_effect:
                 chain.after(results)
             for value, result in zip(node.values, results, strict=True):
+                if value in rounded:
+                    result = _add_to_leaves(result, zero)
                 values[value] = backend.computed_once(result) if value in settled else result
             failures += failed
             self.checks += [Check(index, *meaning) for meaning in function.meanings]

@@ -4,7 +4,6 @@ from typing import Any
 
 ChosenOptions = tuple[tuple[str, Any], ...]
 
-EXCESS_PRECISION = "xla_allow_excess_precision"
 
 # What a region that is cut now is compiled with. It changes only under the runtime's lock.
 chosen: ChosenOptions = ()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from deferfuse.config import EXCESS_PRECISION
 from deferfuse.record import startup
 from deferfuse.runtime import options as store
 
@@ -34,7 +35,7 @@ def _publish() -> None:
 
 
 def _allows_excess_precision() -> bool:
-    return store.EXCESS_PRECISION in _global
+    return EXCESS_PRECISION in _global
 
 
 def _allow_excess_precision(allowed: bool) -> None:
@@ -42,7 +43,7 @@ def _allow_excess_precision(allowed: bool) -> None:
         raise TypeError(f"allow_excess_precision must be True or False, not {allowed!r}.")
     with _lock:
         _global.clear()
-        _global.update({store.EXCESS_PRECISION: True} if allowed else {})
+        _global.update({EXCESS_PRECISION: True} if allowed else {})
         _publish()
 
 

@@ -10,6 +10,7 @@ from deferfuse.backends.base import Options
 from deferfuse.backends.pjrt import buffers, client, cluster
 from deferfuse.compat import jax_internals
 from deferfuse.compat.jax_internals import ir, pjrt, xla_client
+from deferfuse.config import EXCESS_PRECISION
 from deferfuse.graph.arrays import ArrayType
 
 Module = Any
@@ -22,7 +23,7 @@ def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
     """What to hand to this platform's compiler, given the user's choices."""
     backend = client.backend()
     # XLA would otherwise drop a cast to bfloat16 and back, so fused results would round otherwise.
-    options = {"xla_allow_excess_precision": False, **backend.options}
+    options = {EXCESS_PRECISION: False, **backend.options}
     # A script that sets another platform's options must still run here.
     others = (each for each in client.BACKENDS.values() if each is not backend)
     foreign = tuple(prefix for each in others for prefix in each.own_options)

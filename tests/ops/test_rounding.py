@@ -1,0 +1,34 @@
+"""An elementwise op's result has one value, whichever ops it is fused with."""
+
+import pytest
+import torch
+
+import deferfuse
+from tests.block.support import assert_same_in_a_block
+from tests.support import assert_matches_cpu, on_device
+
+PROGRAMS = {
+    "softmax of large logits": lambda x: (x * 1.7e9).log_softmax(-1).amax(-1),
+    "a tiny temperature": lambda x: (x / 3e-9).softmax(-1),
+    "a masked row": lambda x: ((x - 1e10) * 128**-0.5).softmax(-1),
+    "equal squares": lambda x: (x * x - x.clone() * x.clone()).sqrt(),
+    "two quotients": lambda x: x * 1e28 / (big := x.abs() * 1e25) / big * 1e25,
+    "an overflow": lambda x: (x.abs() * 100).exp().log().isinf(),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_fusion_changes_no_answer(fused, name):
+    x = torch.randn(6, 40) * 30
+    assert_matches_cpu(lambda device: PROGRAMS[name](x.to(device)))
+    assert_same_in_a_block(lambda: PROGRAMS[name](x))
+
+
+def test_negative_zero_stays_negative(fused):
+    assert_matches_cpu(lambda device: (torch.tensor([-0.0, 0.0]).to(device) * 2).reciprocal())
+
+
+def test_excess_precision_gives_the_compiler_its_freedom_back(fused, monkeypatch):
+    assert "barrier" in deferfuse.stablehlo(on_device(4) * 2 + 1)
+    monkeypatch.setattr(torch.tpu, "allow_excess_precision", True)
+    assert "barrier" not in deferfuse.stablehlo(on_device(4) * 2 + 1)
