@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.backends.tpu.targets import has_libtpu
 from deferfuse.shapes.policy import size_policy
 
 pytest_plugins = ["tests.on_tpu"]
@@ -33,3 +34,9 @@ def fused():
     """Runs the test in DeferAndFuse, which compiles least."""
     with torch.tpu.set_eager_mode(MODES["fused"]):
         yield
+
+
+@pytest.fixture
+def libtpu():
+    if not has_libtpu():
+        pytest.skip("libtpu is not installed")

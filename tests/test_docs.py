@@ -90,7 +90,9 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch, request):
+    if page == "docs/tpu.md":
+        request.getfixturevalue("libtpu")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     # The README changes the global mode, and this puts it back.

@@ -1,4 +1,3 @@
-import re
 import warnings
 from html.parser import HTMLParser
 
@@ -6,9 +5,9 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.diagnostics import explanation
+from deferfuse.graph.cuts import Reason
 from deferfuse.runtime.journal import journal
-from tests.support import ROOT, on_device, this_line
+from tests.support import on_device, this_line
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -102,9 +101,9 @@ def test_the_page_draws_each_role_loads_nothing_and_keeps_text_as_text(tmp_path)
 
 
 def test_every_reason_for_a_cut_has_its_words():
-    source = "".join(path.read_text() for path in (ROOT / "deferfuse").rglob("*.py"))
-    reasons = set(re.findall(r'materialize\([\w.]+, "([a-z ]+)"', source))
-    assert {"collective", "event"} < reasons <= explanation._REASONS.keys()
+    for reason in Reason:
+        journal.note_cut(reason)
+        assert reason.description in str(deferfuse.explain())
 
 
 def test_the_page_draws_padded_and_compiled_graphs(tmp_path):

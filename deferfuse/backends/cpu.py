@@ -129,7 +129,7 @@ class CpuBackend(Backend):
     def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
         with _polite_threads():
             gloo = pjrt.make_gloo_tcp_collectives(service, hostname=host)
-        shared = xla_client.make_cpu_client(
+        shared: Any = xla_client.make_cpu_client(
             distributed_client=service,
             node_id=rank,
             num_nodes=size,

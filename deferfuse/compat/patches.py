@@ -139,11 +139,19 @@ def _in_c(reason: str, when: When, *targets: str) -> list[Patch]:
     return [Patch(f"torch._C:{target}", None, reason, when) for target in targets]
 
 
+SERIALIZERS = _in_c(
+    "It reads the memory of a whole module's tensors without calling an op.",
+    When.FIRST_USE,
+    *("ScriptModule.save", "ScriptModule.save_to_buffer", "ScriptModule._save_for_mobile"),
+    *("ScriptModule._save_to_buffer_for_mobile", "Graph._export_onnx"),
+    *("ScriptFunction.save", "ScriptFunction.save_to_buffer"),
+)
 # record/csrc/entry_points.h guards these, by what they do with memory.
 READERS = _in_c(
     "It reads memory without calling an op.",
     When.FIRST_USE,
     *("TensorBase.tolist", "Generator.set_state", "StorageBase._write_file"),
+    *("StorageBase.is_shared", "StorageBase._get_filename"),
 )
 WRITERS = _in_c(
     "It writes memory without calling an op, or hands out a way to.",
@@ -151,6 +159,7 @@ WRITERS = _in_c(
     *("TensorBase.data_ptr", "TensorBase.const_data_ptr", "TensorBase.untyped_storage"),
     *("TensorBase.apply_", "TensorBase.map_", "TensorBase.map2_"),
     *("StorageBase.data_ptr", "StorageBase.resize_", "StorageBase._set_from_file"),
+    *("StorageBase.copy_", "StorageBase.fill_"),
     *("StorageBase._share_fd_cpu_", "StorageBase._share_filename_cpu_"),
 )
 EXPORTERS = _in_c(

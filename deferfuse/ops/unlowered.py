@@ -15,6 +15,7 @@ describe(
     *(aten._nested_tensor_from_tensor_list, aten.is_pinned, aten._pad_packed_sequence),
     *(aten.tensor_split.tensor_indices_or_sections, aten.ctc_loss.Tensor),
     *(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data),
+    *(aten.sparse_coo_tensor, aten.choose_qparams_optimized),
     memory=Memory.ADDRESSED,
 )
 describe(

@@ -74,6 +74,10 @@ class Frontend:
         made.native = made.native or _for_the_shim(made)
         return made.native
 
+    def lacks(self, error: NotImplementedError) -> Answer:
+        """Answer a call whose tensors no tape can hold, such as one with a sparse result."""
+        raise error
+
     def refuse(self, operator: Operator, values: Values, reason: str) -> Answer:
         """Answer a call that has no plan."""
         raise NotImplementedError

@@ -65,6 +65,8 @@ def route(
             frontend.tape.inspect(call.tensors(of_operands=False)[0])  # it raises, and says why
         try:
             return frontend.accept(call, Recorder.plan(call))
+        except NotImplementedError as error:
+            return frontend.lacks(error)
         except ResizeFirst as request:
             resizes = request.resizes
         except Unplannable as refusal:

@@ -35,10 +35,17 @@ def traced_and_saved():
         torch.randn(2, 1, 2, 5, 5),
     )
     traced = torch.jit.trace(model, sample * 2)
+    model[0].weight.data.mul_(2)
     torch.jit.save(traced, stream := io.BytesIO())
     return [
         each(other * 2) for each in [traced] * 4 + [torch.jit.load(io.BytesIO(stream.getvalue()))]
     ]
+
+
+def sparse_bags():
+    table = nn.EmbeddingBag(10, 3, sparse=True)
+    table(torch.randint(10, (2, 2))).square().sum().backward()
+    return table.weight.grad.to_dense()
 
 
 def sparse_embeddings():
@@ -99,7 +106,7 @@ def test_an_op_without_a_lowering_runs_and_is_counted():
 @pytest.mark.parametrize(
     "program",
     [
-        *(control_flow, flexible_attention, traced_and_saved, sparse_embeddings),
+        *(control_flow, flexible_attention, traced_and_saved, sparse_embeddings, sparse_bags),
         *(encoder_with_padding, packed_sequences, transforms, inference_and_autocast),
         pytest.param(compiled_by_inductor, marks=pytest.mark.long),
     ],

@@ -108,6 +108,35 @@ def test_a_pending_op_sees_its_input_as_it_was_at_the_call(write):
     assert_same_in_a_block(program)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda storage: torch.empty(0).set_(storage) * 1,
+        lambda storage: storage.clone().tolist(),
+        lambda storage: storage.fill_(1).nbytes(),
+        lambda storage: (storage.is_shared(), storage.filename is None),
+    ],
+)
+def test_a_storage_from_before_a_write_is_in_step(use):
+    def program():
+        storage = (x := torch.ones(4)).untyped_storage()
+        x.mul_(3)
+        return use(storage), x * 1
+
+    assert_same_in_a_block(program)
+
+
+def test_a_forked_child_defers_if_its_parent_never_did():
+    run_python("""
+        import os, torch, deferfuse
+        if os.fork() == 0:
+            with deferfuse.defer_and_fuse():
+                values = (torch.arange(3.0) * 2).tolist()
+            os._exit((values, deferfuse.stats().launches) != ([0, 2, 4], 1))
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_native_code_that_no_hook_precedes_gets_an_error():
     x = torch.ones(4)
     storage = x.untyped_storage()

@@ -99,7 +99,7 @@ def kernel_count(report):
     return report.hlo.count('custom_call_target="tpu_custom_call"')
 
 
-def test_both_directions_compile_to_mosaic():
+def test_both_directions_compile_to_mosaic(libtpu):
     report = compiled("v6e", operands(128, 200, torch.bfloat16, 64), torch.rand(2, 1, 1, 200) < 0.7)
     assert kernel_count(report) == 3
     assert "dot_general" not in report.stablehlo
@@ -115,7 +115,9 @@ def test_both_directions_compile_to_mosaic():
         ("tpu7x", 130, 260, 6, torch.float32, None),
     ],
 )
-def test_the_kernel_compiles_for_each_chip(target, rows, columns, features, dtype, mask_shape):
+def test_the_kernel_compiles_for_each_chip(
+    libtpu, target, rows, columns, features, dtype, mask_shape
+):
     mask = None if mask_shape is None else torch.randn(mask_shape, dtype=dtype)
     inputs = operands(rows, columns, dtype, features)
     # Six passes need the most VMEM, of which a v5e lets a kernel have the least.
@@ -127,7 +129,7 @@ def test_the_kernel_compiles_for_each_chip(target, rows, columns, features, dtyp
     ("rows", "dtype", "features"),
     [(1, torch.bfloat16, 8), (128, torch.float16, 8), (128, torch.bfloat16, 512)],
 )
-def test_other_calls_keep_the_plain_lowering_on_a_tpu(rows, dtype, features):
+def test_other_calls_keep_the_plain_lowering_on_a_tpu(libtpu, rows, dtype, features):
     inputs = [each.to("tpu") for each in operands(rows, 128, dtype, features)]
     output = scaled_dot_product_attention(*inputs, enable_gqa=True)
     with client.aiming_at("v6e"):
@@ -138,7 +140,7 @@ def test_other_calls_keep_the_plain_lowering_on_a_tpu(rows, dtype, features):
 @pytest.mark.parametrize(
     ("precision", "products", "exact"), [(None, 2, 0), ("HIGH", 6, 0), ("HIGHEST", 2, 2)]
 )
-def test_the_kernel_carries_the_precision_that_was_asked_for(precision, products, exact):
+def test_the_kernel_carries_the_precision_that_was_asked_for(libtpu, precision, products, exact):
     inputs = [each.to("tpu") for each in operands(128, 128)]
     with torch.tpu.precision(torch.tpu.Precision[precision]) if precision else nullcontext():
         output = scaled_dot_product_attention(*inputs, enable_gqa=True)

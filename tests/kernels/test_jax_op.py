@@ -252,7 +252,7 @@ def test_a_tpu_s_own_random_bits_are_not_made_up():
         bits()
 
 
-def test_a_kernel_compiles_to_mosaic_or_is_refused_by_name(fused):
+def test_a_kernel_compiles_to_mosaic_or_is_refused_by_name(fused, libtpu):
     x = on_device(16, 128)
     result = add(x, x * 2)
     assert 'custom_call_target="tpu_custom_call"' in deferfuse.compile_for("v6e", result).hlo

@@ -32,6 +32,7 @@ def _parse():
     add("--plan-only", action="store_true", help="compare sizes, dtypes, strides and errors only")
     add("--large", action="store_true", help="infer every call's results as for a large call")
     add("--padded", action="store_true", help="pad one size of each sample, where that can be")
+    add("--block", action="store_true", help="use CPU tensors in a defer_and_fuse block")
     add("--json", type=Path, help="write every result to this file")
     add("--remarks", action="store_true", help="list the exceptions too, as Markdown")
     add("-v", "--verbose", action="store_true", help="show every failing sample")
@@ -72,6 +73,7 @@ def main():
         options.plan_only,
         options.large,
         options.padded,
+        options.block,
     )
     tasks = _tasks(options.entries, options.dtypes)
     tasks = samples.choose(tasks, options.choose, options.seed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+import deferfuse
 from deferfuse.errors import FallbackWarning
 from deferfuse.record import fallbacks
 from deferfuse.runtime.journal import journal
@@ -30,6 +31,8 @@ class Settings:
     large: bool = False
     # Declare that one of each sample's sizes varies, so that it runs padded if it can.
     padded: bool = False
+    # Run on CPU tensors in a `defer_and_fuse` block, with inputs that are still pending.
+    block: bool = False
 
 
 @dataclass
@@ -109,8 +112,8 @@ def _describe(error):
 class _Trial:
     """One sample under one check. Making it runs the CPU, and raises if the CPU refuses."""
 
-    def __init__(self, check, sample):
-        self.check = check
+    def __init__(self, check, sample, block):
+        self.check, self.block = check, block
         self.sample = _VARIATIONS[check](sample) if check in _VARIATIONS else sample
         self.fallbacks = {}
         self.actual = self.error = None
@@ -119,7 +122,9 @@ class _Trial:
         self.is_random = not torch.equal(state, torch.get_rng_state())
 
     def _run(self, sample, device):
-        return [leaves(part) for part in _PROGRAMS.get(self.check, _values)(sample.to(device))]
+        in_block = self.block and device == "tpu"
+        moved = sample.to("cpu").pending() if in_block else sample.to(device)
+        return [leaves(part) for part in _PROGRAMS.get(self.check, _values)(moved)]
 
     def record(self):
         fallbacks.forget_warnings()
@@ -152,7 +157,7 @@ class _Trial:
         for got, wanted in zip(actual, expected, strict=True):
             comparison.compare_metadata(got, wanted)
         on_host = any(each.is_cpu for each in tensors(self.actual[0]))
-        if on_host and self.sample.entry.name not in _LEAVE_THE_DEVICE:
+        if on_host and not self.block and self.sample.entry.name not in _LEAVE_THE_DEVICE:
             raise Mismatch("a result is on the CPU")
         if plan_only:
             return None
@@ -175,8 +180,8 @@ class _Trial:
 
 
 class _ErrorTrial(_Trial):
-    def __init__(self, check, sample):
-        self.check, self.sample, self.fallbacks = check, sample, {}
+    def __init__(self, check, sample, block):
+        self.check, self.sample, self.block, self.fallbacks = check, sample, block, {}
         try:
             self._run(sample, "cpu")
         except Exception as error:
@@ -222,9 +227,21 @@ def _trials(entry, dtype, settings):
             count = (count + 2) // 3  # these share their lowerings with "values"
         for sample in samples.choose(candidates, count, f"{settings.seed} {check} {dtype}"):
             try:
-                yield (_ErrorTrial if check == "errors" else _Trial)(check, sample)
+                yield (_ErrorTrial if check == "errors" else _Trial)(check, sample, settings.block)
             except Exception:
                 continue  # the CPU does not take this form of the sample
+
+
+def _record(batch, settings):
+    try:
+        with deferfuse.defer_and_fuse() if settings.block else contextlib.nullcontext():
+            for trial in batch:
+                if settings.padded:
+                    _declare_a_size(trial.sample)
+                trial.record()
+    except Exception as error:  # a block raises its deferred errors as it ends
+        for trial in batch:
+            trial.error = trial.error or error
 
 
 def _judge(trial, result, settings, alone):
@@ -234,7 +251,7 @@ def _judge(trial, result, settings, alone):
         message = str(mismatch)
     except Exception as error:
         if not alone and trial.error is None:  # another sample may have spoilt the region
-            trial.record()
+            _record([trial], settings)
             return _judge(trial, result, settings, alone=True)
         message = _describe(error)
     else:
@@ -280,10 +297,7 @@ def run_entry(name, dtype_name, settings):
         batches += [[each] for each in trials if each.check == "errors"]
         with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
             for batch in batches:
-                for trial in batch:
-                    if settings.padded:
-                        _declare_a_size(trial.sample)
-                    trial.record()
+                _record(batch, settings)
                 for trial in batch:
                     _judge(trial, result, settings, alone=len(batch) == 1)
                 if settings.padded:

@@ -115,6 +115,14 @@ class Sample:
             return replace(moved, arguments=arguments)
         return moved
 
+    def pending(self):
+        """In a block, give each storage a deferred write that changes no value."""
+        for tensor in self.tensors():
+            if tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_quantized:
+                whole = _whole_storage(tensor)
+                whole.copy_(whole.flip(0).flip(0))
+        return self
+
     def noncontiguous(self):
         def spread(leaf):
             is_dense = torch.is_tensor(leaf) and leaf.layout == torch.strided

@@ -5,15 +5,8 @@ import pytest
 import torch
 from jax import lax
 
-from deferfuse.backends.tpu.targets import has_libtpu
 from deferfuse.ops.registry import LOWERINGS
 from deferfuse.record.recorder import Recorder
-
-
-@pytest.fixture
-def libtpu():
-    if not has_libtpu():
-        pytest.skip("libtpu is not installed")
 
 
 @pytest.fixture

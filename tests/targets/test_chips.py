@@ -25,7 +25,7 @@ def host(monkeypatch, tmp_path):
 
     settings = {}
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(chips, "count", lambda: 4)
+    monkeypatch.setattr(client.jax_internals, "tpu_chips", lambda: (4, None))
     monkeypatch.setattr(chips, "PROCESSES", tmp_path)
     monkeypatch.setattr(targets, "has_libtpu", lambda: True)
     monkeypatch.setattr(client.jax_internals, "has_started", lambda: False)

@@ -63,6 +63,9 @@ class Block(Frontend):
     def accept(self, call: Call, made: CallPlan) -> Answer:
         return _at_once() if made.plan.random else super().accept(call, made)
 
+    def lacks(self, error: NotImplementedError) -> Answer:
+        return _at_once()
+
     def refuse(self, operator: Operator, values: Values, reason: str) -> Answer:
         if operator.data_dependent or operator.rewrite:
             return _at_once()

@@ -44,12 +44,14 @@ def install(settle_everything: Callable[[], None]) -> bool:
     patches.PYTHON_DISPATCH.wrap(lambda original, *arguments: original(*arguments) - BLOCK_KEY)
     register_optimizer_step_pre_hook(_before_optimizer_step)
 
-    def run_inductor_graph(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+    def run_outside(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if native.shim.is_holding_memory():
             settle_everything()
         with outside_the_block():
-            return original(graph, inputs)
+            return original(*arguments, **keywords)
 
+    for serializer in patches.SERIALIZERS:
+        serializer.wrap(run_outside)
     kernels = patches.INDUCTOR_KERNELS
-    when_imported({kernels.module: lambda module: kernels.wrap(run_inductor_graph, module)})
+    when_imported({kernels.module: lambda module: kernels.wrap(run_outside, module)})
     return True

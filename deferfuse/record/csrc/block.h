@@ -188,20 +188,16 @@ inline void block_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet 
 // Sees every op of every thread while a block holds memory, which is the one hook that PyTorch has
 // for that. Outside such times it is not installed, and costs nothing.
 struct Observer {
-  // Composite kernels that read a tensor of integers through its address. They run above the key.
+  // Composite kernels that read tensors through their addresses. They run above the key, so this is
+  // the one place to take them out of the block.
   static inline auto& readers = *new std::unordered_set<std::string_view>;
   static inline at::CallbackHandle handle = 0;
 
+  struct Outside : at::ObserverContext {
+    c10::impl::ExcludeDispatchKeyGuard guard{kBlockKey};
+  };
+
   static void prepare(const at::RecordFunction& call) {
-    if (is_recording()) {
-      if (!readers.contains(call.name())) return;
-      for (const auto& value : call.inputs())
-        for_each_tensor(value, [](const at::Tensor& tensor) {
-          auto* storage = tensor.is_floating_point() ? nullptr : host_storage(tensor);
-          if (storage != nullptr) settle(*storage, Access::kRead, false);
-        });
-      return;
-    }
     bool is_contested = false;
     {
       std::lock_guard guard(recording_lock);
@@ -221,6 +217,8 @@ struct Observer {
 
   // PyTorch would log an exception from here, and go on. The kernel then meets the storage's guard.
   static std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& call) {
+    bool records = is_recording();
+    if (records && !readers.contains(call.name())) return nullptr;
     try {
       if (HostTape::is_in_use()) prepare(call);
     } catch (py::error_already_set& error) {
@@ -228,7 +226,7 @@ struct Observer {
       if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
       else throw;
     }
-    return nullptr;
+    return records ? std::make_unique<Outside>() : nullptr;
   }
 
   // The caller holds the GIL.

@@ -240,12 +240,14 @@ void for_each_tensor(Value& value, Function&& function) {
 
 // Before a kernel uses the memory of its arguments. Bit n of `written` is argument n.
 inline void settle_arguments(c10::ArrayRef<c10::IValue> arguments, uint64_t written, bool raises = true) {
-  for (size_t index = 0; index < arguments.size() && HostTape::is_in_use(); ++index)
+  for (size_t index = 0; index < arguments.size() && HostTape::is_in_use(); ++index) {
+    if (arguments[index].isStorage()) settle(*arguments[index].toStorage().unsafeGetStorageImpl(), kUnknownAccess, raises);
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       Access access = index < 64 && written >> index & 1 ? Access::kWrite : kUnknownAccess;
       if (hides_storages(tensor)) settle_everything(raises);
       else if (auto* storage = host_storage(tensor)) settle(*storage, access, raises);
     });
+  }
 }
 
 }  // namespace deferfuse

@@ -78,7 +78,8 @@ bool activate_blocks(const Names& readers, py::handle slice) {
 
 void after_fork_in_child() {
   recording_lock.unlock();
-  guards::is_forked = true;
+  // The child of a process that has had no block may start a runtime of its own.
+  guards::is_forked = !HostTape::all.empty();
   if (open_tape != nullptr) Scope::stop_recording();
 }
 

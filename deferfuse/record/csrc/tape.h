@@ -172,8 +172,8 @@ struct Tape {
     value_cells.push_back(&cell);
   }
 
-  // Notes memory that the pending ops will keep alive.
-  void hold(int64_t bytes) { held_bytes = (pending > 0 ? held_bytes : 0) + bytes; }
+  // Notes memory that the pending ops will keep alive. A cut would not free what came before them.
+  void hold(int64_t bytes) { held_bytes = pending > 0 ? held_bytes + bytes : 0; }
 
   // Whether Python should consider a cut before the op with this token.
   Cue cue(int64_t token, bool starts_forward, bool is_bundle) const {
