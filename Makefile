@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench sweep
+.PHONY: demo test smoke lint bench sweep
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/train_gpt.py
@@ -11,6 +11,9 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/python -c "import torch"
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
+
+smoke: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -26,6 +29,7 @@ sweep: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m long
 	$(BIN)/python -m tests.opinfo
 	$(BIN)/python -m tests.opinfo --padded --dtypes float32 --checks values,gradients --samples 3
+	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
 	$(BIN)/python -m tests.lowerings
 	$(BIN)/python -m tests.models.for_tpu
 	$(BIN)/python -m tests.models

@@ -3,6 +3,7 @@
 Each figure is a ratio of two measurements in one run: `python -m bench.scaling`.
 """
 
+import argparse
 import random
 import statistics
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from typing import Any
 
@@ -74,7 +76,7 @@ def unrepeated(count: int) -> tuple[float, float]:
     return _seconds(run), resident_bytes("VmHWM") - idle
 
 
-def lookups(checked: bool) -> tuple[float]:
+def lookups(count: int, checked: bool) -> tuple[float]:
     """The seconds of a look-up of 4,096 rows, with the check of its indices or without."""
     from deferfuse.ops import tracing
 
@@ -82,7 +84,7 @@ def lookups(checked: bool) -> tuple[float]:
     if not checked:
         tracing.PlanRun.require = lambda *_: None
     table, ids = torch.randn(50257, 256).to("tpu"), torch.randint(50257, (8, 512)).to("tpu")
-    return (_seconds(lambda: torch.nn.functional.embedding(ids, table).sum().item(), 1000),)
+    return (_seconds(lambda: torch.nn.functional.embedding(ids, table).sum().item(), count),)
 
 
 def _import_share() -> float:
@@ -99,22 +101,32 @@ def _ratios(function: Callable[[Any], tuple[float, ...]], less: Any, more: Any) 
     return [large / small for small, large in zip(below, above, strict=True)]
 
 
-def _verdicts() -> Iterator[Verdict]:
-    first, later, memory = _ratios(layers, 4, 40)
-    yield Verdict("40 layers against 4: the first step", first, at_most=10)
-    yield Verdict("40 layers against 4: a later step", later, at_most=10)
-    yield Verdict("40 layers against 4: memory", memory, at_most=10)
-    seconds, memory = _ratios(steps, 1000, 10_000)
-    yield Verdict("10,000 steps against 1,000: time", seconds, at_most=10.5)
-    yield Verdict("10,000 steps against 1,000: peak memory", memory, at_most=1.02)
-    seconds, memory = _ratios(unrepeated, 10_000, 100_000)
-    yield Verdict("100,000 ops with no repeat against 10,000: time", seconds, at_most=10.5)
-    yield Verdict("100,000 ops with no repeat against 10,000: peak memory", memory, at_most=10)
-    (seconds,) = _ratios(lookups, False, True)
+def _verdicts(count: int) -> Iterator[Verdict]:
+    depth = max(1, count // 250)
+    text = f"{10 * depth} layers against {depth}"
+    first, later, memory = _ratios(layers, depth, 10 * depth)
+    yield Verdict(f"{text}: the first step", first, at_most=10)
+    yield Verdict(f"{text}: a later step", later, at_most=10)
+    yield Verdict(f"{text}: memory", memory, at_most=10)
+    text = f"{10 * count:,} steps against {count:,}"
+    seconds, memory = _ratios(steps, count, 10 * count)
+    yield Verdict(f"{text}: time", seconds, at_most=10.5)
+    yield Verdict(f"{text}: peak memory", memory, at_most=1.02)
+    text = f"{100 * count:,} ops with no repeat against {10 * count:,}"
+    seconds, memory = _ratios(unrepeated, 10 * count, 100 * count)
+    yield Verdict(f"{text}: time", seconds, at_most=10.5)
+    yield Verdict(f"{text}: peak memory", memory, at_most=10)
+    (seconds,) = _ratios(partial(lookups, count), False, True)
     yield Verdict("An embedding with its index check against one without", seconds, at_most=1.1)
-    share = statistics.median(_import_share() for _ in range(3))
+    share = statistics.median(_import_share() for _ in range(min(count, 3)))
     yield Verdict("`import torch` with autoload against without", share, at_most=1.1)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.scaling", description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000, help="the other sizes follow this one")
+    print(report.verdict_table(list(_verdicts(parser.parse_args().steps))))
+
+
 if __name__ == "__main__":
-    print(report.verdict_table(list(_verdicts())))
+    main()

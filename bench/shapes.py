@@ -16,17 +16,16 @@ from typing import NamedTuple
 
 import torch
 
-_TOKENS = 100
 _PROMPTS = ("The history of the city of Paris begins", "Once upon a time there was")
 Work = Callable[[int], list]  # given how many runs came before
 
 
-def generation(name: str, device: str) -> Work:
+def generation(name: str, device: str, steps: int) -> Work:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    options = {"max_new_tokens": _TOKENS, "min_new_tokens": _TOKENS, "do_sample": False}
+    options = {"max_new_tokens": steps, "min_new_tokens": steps, "do_sample": False}
 
     def work(turn: int) -> list:
         prompt = tokenizer(_PROMPTS[min(turn, 1)], return_tensors="pt").to(device)
@@ -35,8 +34,8 @@ def generation(name: str, device: str) -> Work:
     return work
 
 
-def training(device: str) -> Work:
-    """A BERT of two layers and width 256, on batches of 8 at each length from 10 to 109."""
+def training(device: str, steps: int) -> Work:
+    """A BERT of two layers and width 256, on batches of 8 at each length from 10 up."""
     import transformers
 
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
@@ -44,7 +43,7 @@ def training(device: str) -> Work:
     config = transformers.BertConfig(vocab_size=2000, num_hidden_layers=2, **sizes, **dropouts)
     model = transformers.BertForSequenceClassification(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    batches = [torch.randint(2000, (8, length)) for length in range(10, 110)]
+    batches = [torch.randint(2000, (8, length)) for length in range(10, 10 + steps)]
     random.Random(0).shuffle(batches)
 
     def work(turn: int) -> list:
@@ -74,13 +73,13 @@ class Run(NamedTuple):
     compiles: int  # so far
 
 
-def _runs(name: str, device: str, count: int) -> list[Run]:
+def _runs(name: str, device: str, count: int, steps: int) -> list[Run]:
     if device == "tpu":
         import deferfuse
 
         torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
     torch.manual_seed(0)
-    work, runs = WORKLOADS[name][0](device), []
+    work, runs = WORKLOADS[name][0](device, steps), []
     for turn in range(count):
         start = time.perf_counter()
         results, seconds = work(turn), time.perf_counter() - start
@@ -88,21 +87,23 @@ def _runs(name: str, device: str, count: int) -> list[Run]:
     return runs
 
 
-def _apart(name: str, device: str, count: int) -> list[Run]:
+def _apart(name: str, device: str, count: int, steps: int) -> list[Run]:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = str(int(device == "tpu"))
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_runs, name, device, count).result()
+        return process.submit(_runs, name, device, count, steps).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.shapes", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=2, help="warm runs")
+    parser.add_argument("--steps", type=int, default=100, help="tokens or batches in a run")
     options = parser.parse_args()
     print("| Workload | Compiles (target) | First run | Second run's compiles | Native, warm "
           "| deferfuse, warm | Against native |\n|---|---|---|---|---|---|---|")  # fmt: skip
     for name in options.workloads:
-        native, ours = (_apart(name, device, 2 + options.rounds) for device in ("cpu", "tpu"))
+        sizes = 2 + options.rounds, options.steps
+        native, ours = (_apart(name, device, *sizes) for device in ("cpu", "tpu"))
         got, wanted = (torch.tensor([run.results for run in runs[1:]]) for runs in (ours, native))
         tolerance = 1e-3 if wanted.is_floating_point() else 0
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=0)

@@ -1,4 +1,4 @@
-"""Trains a small GPT on the CPU, then on device "tpu" in Strict and in DeferAndFuse.
+"""Trains a small GPT on the CPU, on device "tpu" in two modes, and in `defer_and_fuse()`.
 
 The model and the loop are ordinary PyTorch. Nothing marks the end of a step.
 """
@@ -7,12 +7,16 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+import deferfuse
+
+STEPS_IN_A_TURN = 10
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,10 @@ def make_step(device: str, shape: Shape, steps: int) -> Callable[[], float]:
     model = GPT(shape).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    generator = torch.Generator().manual_seed(0)
 
     def step() -> float:
-        starts = torch.randint(len(text) - shape.length - 1, (shape.batch, 1))
+        starts = torch.randint(len(text) - shape.length - 1, (shape.batch, 1), generator=generator)
         batch = text[starts + torch.arange(shape.length + 1)].to(device)
         logits = model(batch[:, :-1])
         loss = functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
@@ -84,20 +89,17 @@ def make_step(device: str, shape: Shape, steps: int) -> Callable[[], float]:
     return step
 
 
-def train(name: str, device: str, shape: Shape, steps: int) -> tuple[list[float], float]:
-    """Return the losses, and the median seconds of a step."""
-    step = make_step(device, shape, steps)
-    losses, seconds = [], []
-    print(f"{name:>13}  loss", end="", flush=True)
-    for index in range(steps):
-        start = time.perf_counter()
-        losses.append(step())
-        seconds.append(time.perf_counter() - start)
-        if index % 10 == 0 or index == steps - 1:
-            print(f" {losses[-1]:.4f}", end="", flush=True)
-    median = statistics.median(seconds)
-    print(f"  {1e3 * median:6.1f} ms a step, after a first step of {seconds[0]:.1f} s")
-    return losses, median
+@dataclass
+class Contender:
+    step: Callable[[], float]
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+
+    def train(self, steps: int) -> None:
+        for _ in range(steps):
+            start = time.perf_counter()
+            self.losses.append(self.step())
+            self.seconds.append(time.perf_counter() - start)
 
 
 def main() -> None:
@@ -105,21 +107,39 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--layers", type=int, default=Shape.layers)
     options = parser.parse_args()
-    shape = Shape(layers=options.layers)
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
     print(f"Device tpu is supplied by the {torch.tpu.get_device_properties().platform} platform.")
 
-    expected, native = train("CPU eager", "cpu", shape, options.steps)
-    modes = torch.tpu.EagerMode
-    medians = []
-    for name, mode in (("Strict", modes.DEFER_NEVER), ("DeferAndFuse", modes.DEFER_AND_FUSE)):
-        with torch.tpu.set_eager_mode(mode):
-            losses, median = train(name, "tpu", shape, options.steps)
-        torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
-        medians.append(median)
+    def step_on(device: str) -> Callable[[], float]:
+        return make_step(device, Shape(layers=options.layers), options.steps)
 
-    strict, fused = medians
-    print("Both modes follow the CPU's losses.")
-    print(f"DeferAndFuse speed-up: {strict / fused:.2f}x Strict, {native / fused:.2f}x CPU eager.")
+    modes, in_mode = torch.tpu.EagerMode, torch.tpu.set_eager_mode
+    contenders = {
+        "CPU eager": Contender(step_on("cpu")),
+        "Strict": Contender(in_mode(modes.DEFER_NEVER)(step_on("tpu"))),
+        "DeferAndFuse": Contender(in_mode(modes.DEFER_AND_FUSE)(step_on("tpu"))),
+        "defer_and_fuse()": Contender(deferfuse.defer_and_fuse()(step_on("cpu"))),
+    }
+
+    def show(label: str, cells: list[str]) -> None:
+        print(f"{label:<19}", *(f"{cell:>16}" for cell in cells), flush=True)
+
+    show("", list(contenders))
+    # They take turns, so that other work on the machine slows them alike.
+    for done in range(0, options.steps, STEPS_IN_A_TURN):
+        steps = min(STEPS_IN_A_TURN, options.steps - done)
+        for each in contenders.values():
+            each.train(steps)
+        show(f"Loss at step {done + steps}", [f"{x.losses[-1]:.4f}" for x in contenders.values()])
+
+    for each in contenders.values():
+        torch.testing.assert_close(each.losses, contenders["CPU eager"].losses, rtol=1e-3, atol=0)
+    medians = [statistics.median(each.seconds) for each in contenders.values()]
+    show("First step", [f"{each.seconds[0]:.1f} s" for each in contenders.values()])
+    show("Median step", [f"{1e3 * median:.1f} ms" for median in medians])
+    show("Against CPU eager", [f"{medians[0] / median:.2f}x" for median in medians])
+    print("All follow the CPU's losses.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,58 @@
+"""Each benchmark and sweep, and the demo, at a tiny size: `make smoke`.
+
+They check their own outputs. Their figures depend on the machine, and are not tested.
+"""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.smoke
+
+SCRIPTS = {
+    "bench.scaling --steps 1": "`import torch` with autoload",
+    "bench.shapes --workloads bert --steps 1 --rounds 1": "| bert |",
+    "bench.collectives --rounds 1 --models mlp": "DDP step, MLP",
+    "bench.examples --only text --steps 6": "| Text pipeline |",
+    "examples.train_gpt --steps 2 --layers 1": "All follow the CPU's losses.",
+    "tests.models qwen2": "ok |",
+    "tests.opinfo softmax --padded --dtypes float32 --samples 1 --in-process": "ran padded",
+}
+FOR_A_TPU = {
+    "bench.tpu_estimates chain": "Large elementwise chain",
+    "bench.attention_memory": "MiB",
+    "tests.lowerings add --dtypes float32 --samples 1 --again": "| float32 |",
+    "tests.models.for_tpu qwen2": "1 of 1 compile",
+}
+
+
+def run(command, *more):
+    process = subprocess.run(
+        [sys.executable, "-m", *command.split(), *more], cwd=ROOT, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+@pytest.mark.parametrize("command", SCRIPTS)
+def test_a_script_runs(command):
+    assert SCRIPTS[command] in run(command)
+
+
+@pytest.mark.parametrize("command", FOR_A_TPU)
+def test_a_script_for_a_tpu_runs(libtpu, command):
+    assert FOR_A_TPU[command] in run(command)
+
+
+def test_the_benchmark_writes_json_and_a_chart(tmp_path):
+    options = "--workloads mlp --contenders native fused block ceiling --rounds 1 --seconds 0"
+    assert "MLP training" in run(f"bench {options} --output", tmp_path / "run.json")
+    results = json.loads((tmp_path / "run.json").read_text())["results"]["mlp"]
+    assert list(results) == ["native", "fused", "block", "ceiling"]
+    assert results["fused"]["launches"] == results["block"]["launches"] == 1
+    assert "MLP training" in "".join(ElementTree.parse(tmp_path / "run.svg").getroot().itertext())
