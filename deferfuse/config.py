@@ -204,7 +204,7 @@ def keep_libtpu_offline() -> None:
 
 
 def is_set(*names: str) -> bool:
-    """Whether the user has set any of these variables of JAX's or libtpu's."""
+    """Whether the user has set any of these variables of another library's."""
     return any(map(_text, names))
 
 

@@ -51,6 +51,9 @@ class Backend:
         with jax_internals.without_libtpu_unless_asked():
             yield
 
+    def prepare(self) -> None:
+        """Called once, when it has been chosen and opened."""
+
     def why_unavailable(self) -> str:
         return self.cure
 

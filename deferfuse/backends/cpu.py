@@ -1,6 +1,7 @@
 """What XLA's CPU backend needs in order to be right and fast."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
@@ -11,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from deferfuse import config
 from deferfuse.backends.base import Backend, Options
 from deferfuse.compat.jax_internals import hlo, ir, mlir, pjrt, xla_client
 
@@ -28,6 +30,13 @@ _LARGE_PRODUCT = 2**27
 # A running float32 sum of more terms than this drifts out of PyTorch's tolerance.
 _LONGEST_SUM, _PIECE = 1024, 256
 _ROWS, _CACHED = 8, 2**14
+
+# Arguments for glibc's `mallopt`. The thresholds are the highest that it reaches by itself.
+_MALLOC_SETTINGS = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**26),
+    "MALLOC_TOP_PAD_": (-2, 2**26),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
+}
 
 
 def _largest_product(module: Any) -> int:
@@ -110,6 +119,13 @@ class CpuBackend(Backend):
     lowering_rules = ((lax.reduce_sum_p, mlir.lower_fun(_sum, multiple_results=False)),)
     is_host = True
     sorts_slowly = True
+
+    def prepare(self) -> None:
+        """Keep freed buffers for the next step. Faulting a result's pages in again can take three
+        times as long as computing it, and malloc hands them back or not by chance."""
+        if not config.is_set("GLIBC_TUNABLES", *_MALLOC_SETTINGS):
+            for setting in _MALLOC_SETTINGS.values():
+                ctypes.CDLL(None).mallopt(*setting)
 
     def identity(self) -> tuple[Any, ...]:
         # XLA builds for the host's own instruction set, and a missing feature is a crash.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import assert_matches_cpu
+from tests.support import assert_matches_cpu, run_python
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -24,3 +24,17 @@ def test_a_reduction_keeps_nan_and_narrowing_casts():
         return x.clamp(-1, 1).sum(1), x.relu().sum(1), x.amax(1), x.bfloat16().float().sum(1)
 
     assert_matches_cpu(program)
+
+
+def test_a_steady_loop_does_not_fault_its_large_results_in_again():
+    code = """
+        import resource, torch, deferfuse
+        x, faults = torch.rand(2**22), []
+        for _ in range(60):
+            with deferfuse.defer_and_fuse():
+                y = x * 2 + 1
+            del y
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print((faults[-1] - faults[19]) / 40 / (x.nbytes / resource.getpagesize()))
+    """
+    assert float(run_python(code, DEFERFUSE_PLATFORM="cpu").output) < 0.25

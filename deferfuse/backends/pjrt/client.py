@@ -71,6 +71,7 @@ def _discover() -> tuple[Backend, Any]:
 @cache
 def _opened() -> tuple[Backend, Any]:
     chosen, opened = _discover()
+    chosen.prepare()
     if chosen is not TPU:
         logger.warning(
             "deferfuse: the tpu device runs on the %s platform in this process.", chosen.name
