@@ -13,7 +13,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
 smoke: $(VENV)/.test
-	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py
+	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -50,7 +50,10 @@ def gcs():
     server.stop()
 
 
-@pytest.mark.parametrize("store", ["s3", pytest.param("gcs", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "store",
+    [pytest.param("s3", marks=pytest.mark.smoke), pytest.param("gcs", marks=pytest.mark.long)],
+)
 def test_a_second_process_compiles_nothing(request, store):
     root, variables = request.getfixturevalue(store)
     compiles, _, _ = counts(start(tier3=root, **variables))

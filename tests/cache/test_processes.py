@@ -1,5 +1,9 @@
+import pytest
+
 from deferfuse.cache.tiers import tier2_root
 from tests.cache.programs import counts, start
+
+pytestmark = pytest.mark.smoke
 
 
 def test_four_processes_compile_each_graph_once_between_them(tier2_name):

@@ -72,7 +72,11 @@ def test_sampling_draws_what_exact_executables_draw():
 
 @pytest.mark.parametrize(
     ("count", "shuffled"),
-    [(20, True), pytest.param(100, True, marks=long), pytest.param(100, False, marks=long)],
+    [
+        pytest.param(20, True, marks=pytest.mark.smoke),
+        pytest.param(100, True, marks=long),
+        pytest.param(100, False, marks=long),
+    ],
 )
 def test_training_on_many_lengths(count, shuffled):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
