@@ -15,7 +15,10 @@ describe(
     *(aten._nested_tensor_from_tensor_list, aten.is_pinned, aten._pad_packed_sequence),
     *(aten.tensor_split.tensor_indices_or_sections, aten.ctc_loss.Tensor),
     *(aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data),
-    *(aten.sparse_coo_tensor, aten.choose_qparams_optimized),
+    *(aten.sparse_coo_tensor, aten._validate_sparse_coo_tensor_args, aten.max_pool1d),
+    *(aten.choose_qparams_optimized, aten._rowwise_prune, aten._saturate_weight_to_fp16),
+    *(aten._sobol_engine_draw, aten._sobol_engine_ff_, aten._sobol_engine_scramble_),
+    aten._sobol_engine_initialize_state_,
     memory=Memory.ADDRESSED,
 )
 describe(

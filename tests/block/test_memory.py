@@ -58,6 +58,8 @@ READERS = [
     without_python_dispatch,
     as_a_generator_state,
     as_ctc_lengths,
+    lambda x: nn.functional.max_pool1d(x[None], 2),
+    lambda x: torch.quasirandom.SobolEngine(4, scramble=True, seed=1).fast_forward(2).draw(3) * x,
     lambda x: torch.Tensor([x.sum(), x.mean()]),
     lambda x: torch.LongTensor([x.sum().long()]),
     lambda x: from_dlpack(to_dlpack(x + 1)).clone(),
