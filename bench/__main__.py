@@ -13,10 +13,10 @@ import torch
 from bench import report, targets
 from bench.contenders import CONTENDERS
 from bench.measure import Conditions, measure
+from bench.programs import PROGRAMS
 from bench.workloads import WORKLOADS
 
-_QUICK_WORKLOADS = ["tiny", "chain", "norm", "adamw", "gpt"]
-_QUICK_CONTENDERS = ["native", "strict", "fused", "block", "bare"]
+_QUICK_CONTENDERS = ["native", "fused"]
 
 
 def _options() -> argparse.Namespace:
@@ -63,12 +63,12 @@ def main() -> None:
     hardware = _hardware(options.platform)
     print(f"{hardware}\n\n{report.heading(report.HEADINGS)}", flush=True)
     results = {}
-    for workload in options.workloads or (possible if options.all else _QUICK_WORKLOADS):
+    for workload in options.workloads or (possible if options.all else PROGRAMS):
         if entrants := [name for name in contenders if workload in CONTENDERS[name].only]:
             results[workload] = measure(workload, entrants, conditions)
             print(report.rows(workload, results[workload]), flush=True)
     verdicts = targets.judge(results, options.platform)
-    print(f"\n{report.verdict_table(verdicts)}")
+    print(f"\n{report.mean_table(results)}\n\n{report.verdict_table(verdicts)}")
 
     document = {
         "hardware": hardware,

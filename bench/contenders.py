@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.workloads import WORKLOADS, Setting
+from bench.setting import Setting
+from bench.workloads import MICROBENCHMARKS, TINY_OPS, WORKLOADS, tiny_input
 
 
 def _read_tensor(result: torch.Tensor) -> np.ndarray:
@@ -80,13 +81,25 @@ def _torch_xla(workload: str, platform: str) -> Runner:
     return Runner(make_step, lambda _: torch_xla.sync(wait=True))
 
 
-def _by_hand(bare: bool, workload: str, platform: str) -> Runner:
+def _bare_launches(workload: str, platform: str) -> Runner:
+    """The tiny chain as one bare PjRt launch for each op: the floor of Strict mode."""
     import jax
 
-    from bench import ceilings
+    def make_step() -> Callable[[], Any]:
+        x = jax.numpy.array(tiny_input().numpy())
+        multiply, add = (
+            jax.jit(op).lower(x, x).compile().runtime_executable()
+            for op in (jax.lax.mul, jax.lax.add)
+        )
 
-    jax.config.update("jax_default_matmul_precision", "highest")
-    make_step = ceilings.bare_launches if bare else ceilings.CEILINGS[workload]
+        def step() -> Any:
+            y = x
+            for _ in range(TINY_OPS // 2):
+                (y,) = add.execute([*multiply.execute([y, x]), x])
+            return y
+
+        return step
+
     read = partial(np.asarray, dtype=np.float32)
     return Runner(make_step, jax.block_until_ready, read, peak_device_bytes=_peak_of_pjrt(platform))
 
@@ -105,10 +118,17 @@ class Contender:
 _REDUCE_OVERHEAD = {"wrap": partial(torch.compile, mode="reduce-overhead"), "fused_optimizer": True}
 _BACKEND = {"wrap": partial(torch.compile, backend="tpu")}
 _IN_BLOCKS = ("chain", "mlp", "gpt", "bert")
+# Dynamo gives up on an LSTM, and `generate` compiles for minutes.
+_COMPILED = tuple(name for name in WORKLOADS if name not in ("lstm", "generate"))
 _TRAINING = tuple(name for name, workload in WORKLOADS.items() if workload.trains)
 
 CONTENDERS = {
     "native": Contender("Native eager", _native),
+    "best": Contender(
+        "Native eager, fused=True",
+        partial(_native, fused_optimizer=True),
+        only=(*_TRAINING, "adamw"),
+    ),
     "strict": Contender("Strict", partial(_on_device, "DEFER_NEVER"), is_deferfuse=True),
     "fused": Contender(
         "DeferAndFuse", partial(_on_device, "DEFER_AND_FUSE"), is_deferfuse=True, has_cache=True
@@ -118,11 +138,13 @@ CONTENDERS = {
         partial(_on_device, "DEFER_AND_FUSE", **_BACKEND),
         is_deferfuse=True,
         has_cache=True,
+        only=tuple(MICROBENCHMARKS),
     ),
     "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=_IN_BLOCKS),
-    "bare": Contender("Bare launches", partial(_by_hand, True), only=("tiny",)),
-    "ceiling": Contender("jax.jit by hand", partial(_by_hand, False)),
-    "compile": Contender("torch.compile", partial(_native, wrap=torch.compile), has_cache=True),
+    "bare": Contender("Bare launches", _bare_launches, only=("tiny",)),
+    "compile": Contender(
+        "torch.compile", partial(_native, wrap=torch.compile), has_cache=True, only=_COMPILED
+    ),
     "graphs": Contender(
         "torch.compile, reduce-overhead", partial(_native, **_REDUCE_OVERHEAD), has_cache=True
     ),

@@ -7,18 +7,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bench import machine
 from bench.contenders import CONTENDERS
+from bench.setting import Workload
 from bench.workloads import WORKLOADS
 
 # One of these that cannot run a workload does not end the run.
 _RIVALS = ("compile", "graphs", "xla")
+_PROGRESS_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Process:
                     conditions.platform,
                 ],
                 cwd=Path(__file__).parent.parent,
-                env=os.environ | variables,
+                env=os.environ | machine.MALLOC | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -93,14 +95,22 @@ class Process:
         self._process.kill()
 
 
-def _check(samples: dict[str, list[float]], tolerance: float) -> None:
-    (reference, expected), *others = samples.items()
-    for name, sample in others:
-        error = np.linalg.norm(np.subtract(sample, expected)) / np.linalg.norm(expected)
+def check(samples: dict[str, list[list[float]]], workload: Workload) -> None:
+    """Each contender has a sample of each of its first steps. The first contender is the truth."""
+
+    def compare(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
+        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
         if not error <= tolerance:
             raise RuntimeError(
-                f"{name} differs from {reference} by {error:.1e}, over {tolerance:.0e}"
+                f"{what} differs from {reference}'s by {error:.1e}, over {tolerance:.0e}"
             )
+
+    (reference, truth), *others = ((name, np.array(each)) for name, each in samples.items())
+    for name, steps in others:
+        compare(f"{name}'s result", steps, truth, workload.tolerance)
+        if workload.evolves:
+            changes = steps[-1] - steps[0], truth[-1] - truth[0]
+            compare(f"{name}'s progress", *changes, _PROGRESS_TOLERANCE)
 
 
 def measure(workload: str, contenders: list[str], conditions: Conditions) -> dict[str, Result]:
@@ -116,20 +126,22 @@ def measure(workload: str, contenders: list[str], conditions: Conditions) -> dic
             process = start(name)
             try:
                 cold[name] = process.ask("first")["seconds"]
-                samples[name] = process.ask("warm_up")["sample"]
+                samples[name] = process.ask("warm_up")["samples"]
                 processes[name] = process
             except RuntimeError as error:
                 if name not in _RIVALS:
                     raise
                 print(f"Left out, since {error}", file=sys.stderr)
-        _check(samples, WORKLOADS[workload].tolerance)
+        check(samples, WORKLOADS[workload])
 
         rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in processes}
+        busy = []
         for _ in range(conditions.rounds):
             for name, process in processes.items():
-                # Thread pools spin for a while after their last task.
-                time.sleep(0.05)
+                busy.append(machine.cores_in_use())
                 rounds[name].append(process.ask("round", conditions.seconds))
+
+        machine.warn_if_busy(busy, workload)
 
         results = {}
         for name, process in processes.items():

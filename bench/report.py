@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from statistics import geometric_mean
 
 from bench.contenders import CONTENDERS
 from bench.measure import Result
-from bench.targets import Results, Verdict
-from bench.workloads import WORKLOADS
+from bench.programs import PROGRAMS
+from bench.targets import Results, Verdict, speed
+from bench.workloads import MICROBENCHMARKS, WORKLOADS
 
 HEADINGS = (
     "Workload",
@@ -67,6 +69,17 @@ def rows(workload: str, results: dict[str, Result]) -> str:
                 ]
             )
         )
+    return "\n".join(lines)
+
+
+def mean_table(results: Results) -> str:
+    """Each contender's speed against native eager, over the workloads of each kind that it ran."""
+    lines = [heading(("Geometric mean", "Whole programs", "Microbenchmarks"))]
+    for name, contender in CONTENDERS.items():
+        kinds = [speed(results, kind, name, "native") for kind in (PROGRAMS, MICROBENCHMARKS)]
+        if name != "native" and max(map(len, kinds)) > 1:
+            cells = [f"{geometric_mean(each):.2f}x of {len(each)}" if each else "" for each in kinds]
+            lines.append(row([contender.title, *cells]))
     return "\n".join(lines)
 
 

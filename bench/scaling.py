@@ -18,9 +18,10 @@ from typing import Any
 import torch
 
 from bench import models, report
+from bench.setting import Setting
 from bench.targets import Verdict
 from bench.worker import resident_bytes, trim
-from bench.workloads import Setting, training
+from bench.workloads import training
 
 
 def _seconds(function: Callable[[], object], repeats: int = 1) -> float:

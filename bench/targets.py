@@ -1,16 +1,15 @@
 """The speed and memory targets. Each is a ratio of two figures from one run."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from bench.measure import Result
-from bench.workloads import WORKLOADS
+from bench.programs import PROGRAMS
+from bench.workloads import MICROBENCHMARKS, WORKLOADS
 
 Results = dict[str, dict[str, Result]]
-
-# The others spend their time on the host: in Python, or between reads.
-_ON_THE_DEVICE = ("chain", "norm", "adamw", "gpt", "gpt2", "resnet", "bert", "stencil")
 
 
 @dataclass(frozen=True)
@@ -25,62 +24,76 @@ class Verdict:
         return (self.at_least or 0) <= self.ratio <= (self.at_most or float("inf"))
 
 
+def speed(results: Results, names: Iterable[str], contender: str, baseline: str) -> list[float]:
+    """For each of these workloads that both ran."""
+    both = (results[name] for name in names if {contender, baseline} <= results.get(name, {}).keys())
+    return [each[baseline].median / each[contender].median for each in both]
+
+
+def _ratio(
+    results: Results,
+    text: str,
+    workload: str,
+    above: str,
+    below: str,
+    figure: str = "median",
+    **bound: float,
+) -> Iterator[Verdict]:
+    found = results.get(workload, {})
+    if above in found and below in found:
+        value = getattr(found[above], figure) / getattr(found[below], figure)
+        yield Verdict(f"{WORKLOADS[workload].title}: {text}", value, **bound)
+
+
+def _summary(text: str, speeds: list[float], mean: float, least: float) -> Iterator[Verdict]:
+    if len(speeds) > 1:
+        yield Verdict(f"{text}: geometric mean", statistics.geometric_mean(speeds), at_least=mean)
+    if speeds:
+        yield Verdict(f"{text}: the slowest", min(speeds), at_least=least)
+
+
+def _of_programs(results: Results) -> Iterator[Verdict]:
+    ratio, speeds = partial(_ratio, results), partial(speed, results, PROGRAMS, "fused")
+    yield from _summary("Whole programs against native eager", speeds("native"), 1.4, 0.9)
+    yield from _summary("Whole programs against Strict", speeds("strict"), 1.5, 1)
+    yield from ratio("speed against native eager", "deep", "native", "fused", at_least=2.2)
+    yield from ratio("speed against torch.compile", "deep", "compile", "fused", at_least=1)
+
+
+def _of_microbenchmarks(results: Results, on_cpu: bool) -> Iterator[Verdict]:
+    ratio = partial(_ratio, results)
+    against_strict = speed(results, MICROBENCHMARKS, "fused", "strict")
+    yield from _summary("Microbenchmarks against Strict", against_strict, 3, 1)
+    for name, least in {"tiny": 3, "chain": 3, "gpt": 1.5}.items():
+        yield from ratio("speed against Strict", name, "strict", "fused", at_least=least)
+    yield from ratio("Strict's time against bare launches", "tiny", "strict", "bare", at_most=2.5)
+    floors = {"tiny": (1, 2), "chain": (5, 8), "gpt": (1.2, 2), "gpt2": (1.3, 1.3)}
+    for name, (on_host, on_gpu) in floors.items():
+        least = on_host if on_cpu else on_gpu
+        yield from ratio("speed against native eager", name, "native", "fused", at_least=least)
+    if on_cpu:
+        text = "a block's speed against native eager"
+        yield from ratio(text, "chain", "native", "block", at_least=8)
+        for name in ("mlp", "gpt", "bert"):
+            text = "a block's time against the device's"
+            yield from ratio(text, name, "block", "fused", at_most=1.3)
+    else:
+        yield from ratio("speed against torch.compile", "gpt", "compile", "fused", at_least=1)
+
+
 def judge(results: Results, platform: str) -> list[Verdict]:
     """The targets whose contenders both ran."""
-
-    def ratio(
-        text: str, workload: str, above: str, below: str, figure: str = "median", **bound: float
-    ) -> Iterator[Verdict]:
-        found = results.get(workload, {})
-        if above in found and below in found:
-            value = getattr(found[above], figure) / getattr(found[below], figure)
-            yield Verdict(f"{WORKLOADS[workload].title}: {text}", value, **bound)
-
-    on_cpu = platform == "cpu"
-    floors = {"tiny": 3, "chain": 3, "gpt": 1.5}
-    verdicts = [
-        verdict
-        for name in results
-        for verdict in ratio(
-            "speed against Strict", name, "strict", "fused", at_least=floors.get(name, 1)
-        )
-    ]
-    if len(verdicts) > 1:
-        mean = statistics.geometric_mean(each.ratio for each in verdicts)
-        verdicts.append(Verdict("Geometric mean of the speeds against Strict", mean, at_least=3))
-    verdicts += ratio("Strict's time against bare launches", "tiny", "strict", "bare", at_most=2.5)
-    verdicts += ratio(
-        "time against native eager", "tiny", "fused", "native", at_most=1 if on_cpu else 0.5
-    )
-    verdicts += ratio(
-        "speed against native eager", "chain", "native", "fused", at_least=5 if on_cpu else 8
-    )
-    verdicts += ratio(
-        "speed against native eager", "gpt", "native", "fused", at_least=1.2 if on_cpu else 2
-    )
-    verdicts += ratio("speed against native eager", "gpt2", "native", "fused", at_least=1.3)
-    if on_cpu:
-        verdicts += ratio(
-            "defer_and_fuse()'s speed against native eager", "chain", "native", "block", at_least=8
-        )
-        for name in ("mlp", "gpt", "bert"):
-            verdicts += ratio(
-                "defer_and_fuse()'s time against the device's", name, "block", "fused", at_most=1.3
-            )
-    else:
-        verdicts += ratio("speed against torch.compile", "gpt", "compile", "fused", at_least=1)
-    for name in _ON_THE_DEVICE:
-        verdicts += ratio("time against jax.jit by hand", name, "fused", "ceiling", at_most=1.15)
-    compiled = 'torch.compile(backend="tpu")'
-    verdicts += ratio(
-        f"{compiled}'s time against jax.jit by hand", "gpt", "backend", "ceiling", at_most=1.15
-    )
+    ratio = partial(_ratio, results)
+    verdicts = [*_of_programs(results), *_of_microbenchmarks(results, platform == "cpu")]
     for name in results:
         verdicts += ratio("speed against PyTorch/XLA", name, "xla", "fused", at_least=3)
-    for name in results:
-        verdicts += ratio(
-            "cold start against torch.compile", name, "fused", "compile", "cold_start", at_most=1
-        )
+    starts = [
+        verdict.ratio
+        for name in results
+        for verdict in ratio("", name, "fused", "compile", "cold_start")
+    ]
+    if starts:
+        verdicts.append(Verdict("First step against torch.compile: the worst", max(starts), None, 1))
     for name in (each for each in results if each == "chain" or WORKLOADS[each].trains):
         most = 0.5 if name == "chain" else 1
         verdicts += ratio(

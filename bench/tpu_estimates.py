@@ -6,7 +6,8 @@ import gc
 import torch
 
 from bench.report import heading, row
-from bench.workloads import WORKLOADS, Setting
+from bench.setting import Setting
+from bench.workloads import WORKLOADS
 from deferfuse.backends.tpu.targets import TARGETS
 from deferfuse.cli.check import findings
 from deferfuse.diagnostics.survey import surveying

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from bench.contenders import CONTENDERS, Runner
+from bench.setting import Workload
 from bench.workloads import WORKLOADS
 
-WARM_UP_STEPS = 4
 _SAMPLE = 256
 
 
@@ -33,30 +33,34 @@ def trim() -> int:
 
 
 class Worker:
-    def __init__(self, runner: Runner, reads_result: bool) -> None:
-        self.runner = runner
-        self.finish = runner.read if reads_result else runner.wait
+    def __init__(self, runner: Runner, workload: Workload) -> None:
+        self.runner, self.workload = runner, workload
+        self.finish = runner.read if workload.reads_result else runner.wait
         torch.manual_seed(0)
         self.idle_bytes = trim()
         self.step = runner.make_step()
         self.idle_bytes = min(self.idle_bytes, trim())
+        self.samples: list[list[float]] = []
 
-    def _timed_step(self) -> tuple[float, float]:
+    def _timed_step(self, is_checked: bool = False) -> tuple[float, float]:
         """Seconds until the program returns, and until its result is there."""
         start = time.perf_counter()
         result = self.step()
         returned = time.perf_counter()
         self.finish(result)
-        return returned - start, time.perf_counter() - start
+        times = returned - start, time.perf_counter() - start
+        if is_checked:
+            values = self.runner.read(result).ravel()
+            self.samples.append(values[:: max(1, values.size // _SAMPLE)].tolist())
+        return times
 
     def first(self) -> dict[str, Any]:
-        return {"seconds": self._timed_step()[1]}
+        return {"seconds": self._timed_step(is_checked=True)[1]}
 
     def warm_up(self) -> dict[str, Any]:
-        for _ in range(WARM_UP_STEPS - 2):
-            self._timed_step()
-        values = self.runner.read(self.step()).ravel()
-        return {"sample": values[:: max(1, values.size // _SAMPLE)].astype(np.float64).tolist()}
+        while len(self.samples) < self.workload.warm_up:
+            self._timed_step(is_checked=True)
+        return {"samples": self.samples}
 
     def round(self, seconds: float) -> dict[str, Any]:
         # The other contenders have had the caches and the cores in the meantime.
@@ -90,9 +94,7 @@ def main() -> None:
     # Every optimizer imports this at its first step, which would count against whoever has one.
     import torch._dynamo  # noqa: F401
 
-    worker = Worker(
-        CONTENDERS[contender].set_up(workload, platform), WORKLOADS[workload].reads_result
-    )
+    worker = Worker(CONTENDERS[contender].set_up(workload, platform), WORKLOADS[workload])
     for line in sys.stdin:
         command, *arguments = json.loads(line)
         print(json.dumps(getattr(worker, command)(*arguments)), file=answers, flush=True)

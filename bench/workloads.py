@@ -1,7 +1,6 @@
-"""The work that every contender does. Each workload is ordinary eager PyTorch."""
+"""Microbenchmarks, each of one kind of work, and the table of all workloads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -10,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from bench import models
+from bench.programs import PROGRAMS
+from bench.setting import BATCHES, Setting, Step, Workload
 from examples.train_gpt import GPT, Shape
-
-Step = Callable[[], torch.Tensor]
 
 TINY_OPS = 1000
 CHAIN_LENGTH = 2**22
@@ -23,19 +22,9 @@ SMALL_GPT = Shape()
 GPT2 = Shape(layers=12, width=768, heads=12, length=512, batch=8, vocabulary=50257)
 
 
-@dataclass
-class Setting:
-    """What differs between contenders."""
-
-    device: str
-    wrap: Callable[[Any], Any] = lambda function: function
-    fused_optimizer: bool | None = None
-    # Only PyTorch/XLA needs the end of a step marked.
-    mark_step: Callable[[], None] = lambda: None
-
-
 def tiny_input() -> torch.Tensor:
-    return torch.rand(4, 4) / 2
+    """Near 1, so that the chain never settles and its last round still shows."""
+    return 1 - torch.rand(4, 4) / 1000
 
 
 def tiny_chain(setting: Setting) -> Step:
@@ -50,42 +39,30 @@ def tiny_chain(setting: Setting) -> Step:
     return lambda: chain(x)
 
 
-def chain_inputs() -> list[torch.Tensor]:
-    return [torch.rand(CHAIN_LENGTH) for _ in range(2)]
-
-
-def thirteen_ops(x: Any, y: Any) -> Any:
-    """It uses only operators, so that the same lines serve JAX."""
+def thirteen_ops(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     z = (x * 1.5 + y) * (x - 0.25)
     z = abs(z - y * 0.5) / (x + 2.0)
     return (z * z + x) * 0.75 - y
 
 
 def large_chain(setting: Setting) -> Step:
-    x, y = (each.to(setting.device) for each in chain_inputs())
+    x, y = (torch.rand(CHAIN_LENGTH).to(setting.device) for _ in range(2))
     chain = setting.wrap(thirteen_ops)
     return lambda: chain(x, y)
 
 
-def norm_inputs() -> list[torch.Tensor]:
-    return [torch.randn(4096, 512), torch.rand(512), torch.rand(512)]
-
-
 def norm_and_softmax(setting: Setting) -> Step:
-    x, weight, bias = (each.to(setting.device) for each in norm_inputs())
+    inputs = torch.randn(4096, 512), torch.rand(512), torch.rand(512)
+    x, weight, bias = (each.to(setting.device) for each in inputs)
     function = setting.wrap(
         lambda x: (functional.layer_norm(x, (512,), weight, bias) * 0.5).softmax(-1)
     )
     return lambda: function(x)
 
 
-def optimizer_inputs() -> list[tuple[torch.Tensor, torch.Tensor]]:
-    return [(torch.randn(256, 256), torch.randn(256, 256)) for _ in range(48)]
-
-
 def optimizer_step(setting: Setting) -> Step:
     parameters = []
-    for value, gradient in optimizer_inputs():
+    for value, gradient in [(torch.randn(256, 256), torch.randn(256, 256)) for _ in range(48)]:
         parameters.append(nn.Parameter(value.to(setting.device)))
         parameters[-1].grad = gradient.to(setting.device)
     optimizer = torch.optim.AdamW(parameters, fused=setting.fused_optimizer)
@@ -103,11 +80,12 @@ Task = tuple[nn.Module, list[tuple[torch.Tensor, torch.Tensor]]]
 
 
 def mlp_task() -> Task:
-    return models.mlp(256), [(torch.randn(64, 256), torch.randint(10, (64,))) for _ in range(4)]
+    model = models.mlp(256)
+    return model, [(torch.randn(64, 256), torch.randint(10, (64,))) for _ in range(BATCHES)]
 
 
 def gpt_task(shape: Shape = SMALL_GPT) -> Task:
-    tokens = torch.randint(shape.vocabulary, (4, 2, shape.batch, shape.length))
+    tokens = torch.randint(shape.vocabulary, (BATCHES, 2, shape.batch, shape.length))
     return GPT(shape), [(inputs.clone(), labels.clone()) for inputs, labels in tokens]
 
 
@@ -117,7 +95,8 @@ def gpt2_task() -> Task:
 
 
 def resnet_task() -> Task:
-    return models.resnet(), [(torch.randn(8, 3, 64, 64), torch.randint(10, (8,))) for _ in range(4)]
+    model = models.resnet()
+    return model, [(torch.randn(8, 3, 64, 64), torch.randint(10, (8,))) for _ in range(BATCHES)]
 
 
 def training(make_task: Callable[[], Task]) -> Callable[[Setting], Step]:
@@ -181,18 +160,14 @@ def decoding(setting: Setting) -> Step:
     return step
 
 
-def stencil_input() -> torch.Tensor:
-    return torch.rand(512, 512)
-
-
-def diffused(grid: Any) -> Any:
+def diffused(grid: torch.Tensor) -> torch.Tensor:
     """The inside of the grid, one time step later."""
     around = grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:]
     return grid[1:-1, 1:-1] * 0.2 + around * 0.2
 
 
 def stencil(setting: Setting) -> Step:
-    grid, advance = stencil_input().to(setting.device), setting.wrap(diffused)
+    grid, advance = torch.rand(512, 512).to(setting.device), setting.wrap(diffused)
 
     def step() -> torch.Tensor:
         for _ in range(STENCIL_STEPS):
@@ -203,29 +178,21 @@ def stencil(setting: Setting) -> Step:
     return step
 
 
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    make: Callable[[Setting], Step]
-    # A result that stays on the device is only waited for, as a next op would be.
-    reads_result: bool = True
-    trains: bool = False
-    needs_gpu: bool = False
-    tolerance: float = 1e-3
+def _trained(title: str, make_task: Callable[[], Task], **options: Any) -> Workload:
+    return Workload(title, training(make_task), trains=True, evolves=True, **options)
 
 
-WORKLOADS = {
-    "tiny": Workload("1,000 tiny ops", tiny_chain),
+MICROBENCHMARKS = {
+    "tiny": Workload("1,000 tiny ops", tiny_chain, tolerance=1e-4),
     "chain": Workload("Large elementwise chain", large_chain, reads_result=False),
     "norm": Workload("Layer norm and softmax", norm_and_softmax, reads_result=False),
-    "adamw": Workload("AdamW step", optimizer_step, reads_result=False),
-    "mlp": Workload("MLP training", training(mlp_task), trains=True),
-    "gpt": Workload("Small GPT training", training(gpt_task), trains=True),
-    "gpt2": Workload(
-        "GPT-2 124M training", training(gpt2_task), trains=True, needs_gpu=True, tolerance=2e-2
-    ),
-    "resnet": Workload("ResNet-18 training", training(resnet_task), trains=True, tolerance=1e-2),
+    "adamw": Workload("AdamW step", optimizer_step, reads_result=False, evolves=True),
+    "mlp": _trained("MLP training", mlp_task),
+    "gpt": _trained("Small GPT training", gpt_task),
+    "gpt2": _trained("GPT-2 124M training", gpt2_task, needs_gpu=True, tolerance=2e-2),
+    "resnet": _trained("ResNet-18 training", resnet_task, tolerance=1e-2),
     "bert": Workload("BERT inference", bert_inference),
     "decode": Workload("Decoding, static cache", decoding),
-    "stencil": Workload("Stencil simulation", stencil, reads_result=False),
+    "stencil": Workload("Stencil simulation", stencil, reads_result=False, evolves=True),
 }
+WORKLOADS = PROGRAMS | MICROBENCHMARKS

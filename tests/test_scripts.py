@@ -54,9 +54,9 @@ def test_a_script_for_a_tpu_runs(libtpu, command):
 
 
 def test_the_benchmark_writes_json_and_a_chart(tmp_path):
-    options = "--workloads mlp --contenders native fused block ceiling --rounds 1 --seconds 0"
+    options = "--workloads mlp --contenders native fused block best --rounds 1 --seconds 0"
     assert "MLP training" in run(f"bench {options} --output", tmp_path / "run.json")
     results = json.loads((tmp_path / "run.json").read_text())["results"]["mlp"]
-    assert list(results) == ["native", "fused", "block", "ceiling"]
+    assert list(results) == ["native", "fused", "block", "best"]
     assert results["fused"]["launches"] == results["block"]["launches"] == 1
     assert "MLP training" in "".join(ElementTree.parse(tmp_path / "run.svg").getroot().itertext())

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from bench import models, workloads
+from bench.setting import Setting
 from deferfuse.cli.check import findings
 from deferfuse.diagnostics.survey import surveying
 from deferfuse.diagnostics.target_reports import in_units
@@ -37,7 +38,7 @@ TRAINING = {
 
 def training_step(task):
     """The survey of forward, backward and AdamW, once the optimizer has its state."""
-    step = workloads.training(task)(workloads.Setting("tpu"))
+    step = workloads.training(task)(Setting("tpu"))
     step().item()
     with surveying() as survey:
         step().item()
