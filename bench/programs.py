@@ -140,7 +140,10 @@ def encoder_inference(setting: Setting) -> Step:
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
     model = BertForSequenceClassification(BertConfig(**sizes, num_hidden_layers=4)).eval()
     forward = setting.wrap(model.to(setting.device))
-    tokens, mask = torch.randint(30000, (8, 128)), torch.arange(128) < torch.randint(64, 128, (8, 1))
+    tokens, mask = (
+        torch.randint(30000, (8, 128)),
+        torch.arange(128) < torch.randint(64, 128, (8, 1)),
+    )
 
     @torch.no_grad()
     def step() -> torch.Tensor:

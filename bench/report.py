@@ -78,7 +78,9 @@ def mean_table(results: Results) -> str:
     for name, contender in CONTENDERS.items():
         kinds = [speed(results, kind, name, "native") for kind in (PROGRAMS, MICROBENCHMARKS)]
         if name != "native" and max(map(len, kinds)) > 1:
-            cells = [f"{geometric_mean(each):.2f}x of {len(each)}" if each else "" for each in kinds]
+            cells = [
+                f"{geometric_mean(each):.2f}x of {len(each)}" if each else "" for each in kinds
+            ]
             lines.append(row([contender.title, *cells]))
     return "\n".join(lines)
 

@@ -26,7 +26,9 @@ class Verdict:
 
 def speed(results: Results, names: Iterable[str], contender: str, baseline: str) -> list[float]:
     """For each of these workloads that both ran."""
-    both = (results[name] for name in names if {contender, baseline} <= results.get(name, {}).keys())
+    both = (
+        results[name] for name in names if {contender, baseline} <= results.get(name, {}).keys()
+    )
     return [each[baseline].median / each[contender].median for each in both]
 
 
@@ -93,7 +95,9 @@ def judge(results: Results, platform: str) -> list[Verdict]:
         for verdict in ratio("", name, "fused", "compile", "cold_start")
     ]
     if starts:
-        verdicts.append(Verdict("First step against torch.compile: the worst", max(starts), None, 1))
+        verdicts.append(
+            Verdict("First step against torch.compile: the worst", max(starts), None, 1)
+        )
     for name in (each for each in results if each == "chain" or WORKLOADS[each].trains):
         most = 0.5 if name == "chain" else 1
         verdicts += ratio(

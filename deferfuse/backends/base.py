@@ -23,6 +23,8 @@ class Backend:
     options: ClassVar[Options] = {}
     # Replace JAX's rules for these primitives, in deferfuse's own programs only.
     lowering_rules: ClassVar[tuple[tuple[Any, Any], ...]] = ()
+    # More of them, whose results only this process can compile.
+    library_rules: ClassVar[tuple[tuple[Any, Any], ...]] = ()
     # An op on one of these falls back, whatever its lowering.
     refused_dtypes: ClassVar[tuple[np.dtype, ...]] = ()
     # Of float32 products, unless the user has chosen one.
@@ -64,12 +66,18 @@ class Backend:
         """What decides, beside the chip's kind, whether an executable may be loaded here."""
         return (config.xla_flags().split(),)
 
-    def finish(self, module: Any) -> None:
-        """Edit a module that has just been lowered."""
+    def take_kernels(self, shim: Any) -> None:
+        """Called once, with the shim, which holds the kernels of the host's library."""
 
-    def options_for(self, module: Any) -> Options:
-        """What to add to `options`. It follows from the program, and so from the key."""
-        return {}
+    def give_back_memory(self) -> None:
+        """Free what is only kept for later launches."""
+
+    def call_library(self, module: Any) -> None:
+        """Edit a module that is about to be compiled here."""
+
+    def largest_positions(self, keys: Array, count: int) -> Array:
+        """Along the last axis, whose sizes are all known. No key is a negative NaN."""
+        return lax.top_k(keys, count)[1]
 
     def computed_once(self, array: Array) -> Array:
         """`array`, kept out of its readers' kernels where fusing would repeat or reorder it."""

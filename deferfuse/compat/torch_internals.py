@@ -163,3 +163,15 @@ def before_threads_end(function: Callable[[], None]) -> None:
     """Python's own private hook: executors close before `atexit` handlers run."""
     with contextlib.suppress(RuntimeError):
         threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def onednn_dtypes() -> list[str]:
+    """Those that oneDNN multiplies on this processor."""
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return []
+    has = {
+        "float32": True,
+        "bfloat16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    return [name for name in has if has[name]]

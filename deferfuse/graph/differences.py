@@ -168,7 +168,8 @@ def _sources(program: Program) -> dict[int, tuple[str, int, int]]:
 def _between_operands(old: Program, new: Program) -> Difference | None:
     earlier, later = _sources(old), _sources(new)
     for first, second in zip(old.nodes, new.nodes, strict=True):
-        for operands in zip(first.operands, second.operands, strict=True):
+        # Spare operands come last, and a program keeps them only where the op can fail.
+        for operands in zip(first.operands, second.operands, strict=False):
             before, after = earlier.get(operands[0]), later.get(operands[1])
             if before != after:
                 was, now = (each[0] if each else "unwritten memory" for each in (before, after))

@@ -34,10 +34,33 @@ class CutPolicy:
         # Regions that followed one another and were ended by their length, or to match such a cut.
         self._history: list[bytes] = []
         self._history_end = 0
+        self._step_end = -1  # the count of entries at which a cut is due
+
+    def end_step(self) -> None:
+        """Cut before the next op, upload or read. By then `zero_grad()` may have dropped the
+        gradients, which would otherwise all be results of the launch."""
+        recorded, pending = self._tape.counts()
+        if pending:
+            self._step_end = recorded
+            self._tape.follow(b"", 0)
+
+    def cut_if_due(self) -> bool:
+        is_due = self._is_due()
+        if is_due:
+            self.cut(Reason.OPTIMIZER_STEP)
+        return is_due
+
+    def _is_due(self) -> bool:
+        if self._step_end < 0:
+            return False
+        recorded, pending = self._tape.counts()
+        return pending > 0 and recorded == self._step_end
 
     def cut(self, reason: Reason, wait: bool | None = None) -> None:
+        wait = reason.waits if wait is None else wait
+        reason, self._step_end = Reason.OPTIMIZER_STEP if self._is_due() else reason, -1
         if self._around is None:
-            runtime.submit(self._take, reason, reason.waits if wait is None else wait)
+            runtime.submit(self._take, reason, wait)
         else:
             self._around(partial(runtime.submit, self._take, reason, True))
 
@@ -60,6 +83,8 @@ class CutPolicy:
     def answer(self, cue: int, graph: int, in_autograd: bool) -> None:
         """The tape calls this before an op, which is the compiled `graph` unless that is -1."""
         with runtime.uninterrupted():
+            if self.cut_if_due():
+                return
             if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
                 self.cut(reason)
             elif cue == Cue.CHECKPOINT:

@@ -34,10 +34,18 @@ def check_torch_version() -> None:
         )
 
 
+def _xla_headers() -> Path:
+    """Found without importing jaxlib, which a program that never uses the device is spared."""
+    package = importlib.util.find_spec("jaxlib")
+    if package is None or package.origin is None:
+        raise DeviceUnavailableError("The tpu device needs jaxlib. Install it: `pip install jax`.")
+    return Path(package.origin).with_name("include")
+
+
 def library_path() -> Path:
-    """Where the shim for this torch, this Python and these sources is kept."""
+    """Where the shim for this torch, this XLA, this Python and these sources is kept."""
     digest = hashlib.sha256(f"{torch.version.git_version}{sysconfig.get_platform()}".encode())
-    for source in sorted(_SOURCES.glob("*.[ch]*")):
+    for source in (*sorted(_SOURCES.glob("*.[ch]*")), _xla_headers() / "xla/ffi/api/c_api.h"):
         digest.update(source.read_bytes())
     name = f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}"
     return _cache_folder() / name / "deferfuse_shim.so"
@@ -67,7 +75,7 @@ def _command(output: Path) -> list[str]:
     # It takes a while to import, and a shim that is built already does not need it.
     from torch.utils import cpp_extension
 
-    headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    headers = [*cpp_extension.include_paths(), sysconfig.get_path("include"), _xla_headers()]
     return [
         *compiler,
         *("-std=c++20", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),

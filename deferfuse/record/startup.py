@@ -16,7 +16,6 @@ from deferfuse import config, spans
 from deferfuse.compat import patches, torch_internals
 from deferfuse.compat.untraced import untraced
 from deferfuse.errors import DeviceUnavailableError
-from deferfuse.graph.cuts import Reason
 from deferfuse.record import context, modes, native, shim
 
 lock = threading.RLock()
@@ -67,6 +66,7 @@ def _open() -> None:
     if client.backend().rounds_products:
         context.report_medium_as_default()
     if native.shim is not None:
+        client.backend().take_kernels(native.shim)
         native.shim.start(route, call.LANDMARKS)
 
 
@@ -80,7 +80,7 @@ def _hook_into_python() -> None:
         """A step's end is the best place for a cut, and is known from the very first step."""
         if not torch.compiler.is_compiling() and is_started():
             for frontend in own_frontends():
-                frontend.cuts.cut(Reason.OPTIMIZER_STEP)
+                frontend.cuts.end_step()
 
     def follow_profiler(original: Callable[[bool], None], enable: bool) -> None:
         original(enable)

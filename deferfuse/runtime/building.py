@@ -41,14 +41,16 @@ def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
     return [*program.outputs.values(), *flags]
 
 
-def lower(program: Program) -> tuple[compiler.Module, list[Check]]:
+def lower(program: Program, calls_library: bool = False) -> tuple[compiler.Module, list[Check]]:
+    """What is shown to the user keeps the products and convolutions that StableHLO has."""
     function = (ProgramFunction if program.bounds is None else PaddedFunction)(program)
     with spans.span("lower"):
-        return compiler.lower(function, program.argument_types, program.donations), function.checks
+        module = compiler.lower(function, program.argument_types, program.donations, calls_library)
+    return module, function.checks
 
 
 def _compile(program: Program) -> Compiled:
-    module, checks = lower(program)
+    module, checks = lower(program, calls_library=True)
     options = compiler.options_with(program.options)
     results = _result_types(program, checks)
     with spans.span("compile"):

@@ -315,6 +315,8 @@ class LaunchQueue:
         """A launch that fails for want of memory has already taken its donated inputs."""
         if self._promised + needs > client.free_memory():
             self.wait_for_device()
+            if needs > client.free_memory():
+                client.backend().give_back_memory()
             if needs > (free := client.free_memory()):
                 raise MemoryError(
                     f"A launch needs {needs / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB are free."

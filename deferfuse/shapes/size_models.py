@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ _SHORT = 8
 _MOST_WASTE, _CHEAP_BYTES = 4, 2**22
 # A size that has not come among this many is too rare to be worth bounds of its own.
 _COMMON_SIZES, _MOST_RARE_WASTE = 24, 64
+_VAST_BYTES, _MOST_GROWTH = 2**28, 256
 
 
 class Observation(NamedTuple):
@@ -55,6 +56,17 @@ class _Layout:
     outputs: list[ArrayType]
     donations: dict[int, int]
     dimensions: int
+
+    @cached_property
+    def _bytes(self) -> int:
+        return sum(each.nbytes for each in (*self.inputs, *self.outputs))
+
+    def dwarfs(self, exact: Program) -> bool:
+        """An array with three or four varying axes grows by that power of the padding."""
+        if self._bytes <= _VAST_BYTES:
+            return False
+        arrays = *exact.inputs.values(), *exact.outputs.values()
+        return self._bytes > _MOST_GROWTH * sum(each.nbytes for each in arrays)
 
 
 def _waste(highest: Sizes, needed: Sizes) -> float:
@@ -207,10 +219,13 @@ class Model:
         self._smallest = list(map(min, self._smallest, sizes))
         self._lowest = tuple(map(min, self._lowest, sizes))
         self.share = self.share or self._varying_share(observation)
-        limits = self._lowest, self._highest(sizes, _bytes_made(observation.program))
-        if limits not in self._layouts:
-            self._layouts[limits] = self._layout(observation, limits)
-        return Padding(self, observation, sizes, limits, self._layouts[limits])
+        highest = self._highest(sizes, _bytes_made(observation.program))
+        for limits in ((self._lowest, highest), self.rungs(sizes)):
+            if limits not in self._layouts:
+                self._layouts[limits] = self._layout(observation, limits)
+            if self.is_declared or not self._layouts[limits].dwarfs(observation.program):
+                return Padding(self, observation, sizes, limits, self._layouts[limits])
+        return None
 
     def lengths(self, sizes: Sequence[int]) -> dict[int, Ladder]:
         """The lengths that follow a symbol closely."""

@@ -120,6 +120,8 @@ class Sample:
         for tensor in self.tensors():
             if tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_quantized:
                 whole = _whole_storage(tensor)
+                if whole.dtype in (torch.uint16, torch.uint32, torch.uint64):
+                    whole = whole.view(torch.uint8)  # the CPU cannot flip them
                 whole.copy_(whole.flip(0).flip(0))
         return self
 

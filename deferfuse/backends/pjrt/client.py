@@ -16,7 +16,7 @@ import jaxlib
 
 from deferfuse import config
 from deferfuse.backends.base import Backend
-from deferfuse.backends.cpu import CpuBackend
+from deferfuse.backends.cpu.backend import CpuBackend
 from deferfuse.backends.cuda import CudaBackend
 from deferfuse.backends.tpu import chips, slices, targets
 from deferfuse.backends.tpu.backend import TpuBackend

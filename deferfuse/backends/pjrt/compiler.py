@@ -36,9 +36,13 @@ def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
 
 
 def lower(
-    function: Callable[..., Any], arguments: Sequence[ArrayType], donations: Mapping[int, int]
+    function: Callable[..., Any],
+    arguments: Sequence[ArrayType],
+    donations: Mapping[int, int],
+    calls_library: bool = False,
 ) -> Module:
     """Trace `function`. `donations` gives the output that reuses each donated argument."""
+    backend = client.backend()
     with (
         jax.enable_x64(True),
         jax.default_device(client.device()),
@@ -47,9 +51,10 @@ def lower(
     ):
         specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
-        rules = client.backend().lowering_rules
+        rules = backend.lowering_rules + backend.library_rules * calls_library
         module: Module = jax_internals.lower_with(traced, rules).compiler_ir()
-    client.backend().finish(module)
+    if calls_library:
+        backend.call_library(module)
     if donations:
         _mark_donations(module, donations)
     return module
@@ -95,7 +100,6 @@ class Executable:
         results: Sequence[ArrayType],
         ranks: Sequence[int] = (),
     ) -> "Executable":
-        options = {**options, **client.backend().options_for(module)}
         backend = client.device().client
         return cls(backend.compile_and_load(module, *_placement(options, ranks)), results)
 

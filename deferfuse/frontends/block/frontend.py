@@ -59,6 +59,7 @@ class Block(Frontend):
         return _at_once() if is_single or operator.lowering is None else None
 
     def resize(self, tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> None:
+        native.shim.settle_for_writing(tensor)  # the block does not see this op
         tensor.resize_(sizes).as_strided_(sizes, strides)
 
     def accept(self, call: Call, made: CallPlan) -> Answer:

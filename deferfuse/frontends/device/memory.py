@@ -24,8 +24,13 @@ def reset_totals() -> None:
     runtime.memory(reset_totals=True)
 
 
-def free_and_total() -> tuple[int, int]:
+def empty_cache() -> None:
     collect()
+    client.backend().give_back_memory()
+
+
+def free_and_total() -> tuple[int, int]:
+    empty_cache()
     # A TPU sets memory aside for its programs' temporaries, apart from what is in use.
     reserved = (client.device().memory_stats() or {}).get("bytes_reserved", 0)
     return max(0, client.free_memory() - reserved), client.total_memory()

@@ -23,7 +23,9 @@ _SMALL_BYTES = 2**16
 
 def store(tensor: torch.Tensor, array: np.ndarray) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
-    native.shim.own_tape().hold(array.nbytes)
+    own = native.shim.own_tape()
+    own.frontend.cuts.cut_if_due()
+    own.hold(array.nbytes)
     collect()
     assign(tensor, ArrayType(array.shape, array.dtype), runtime.upload(array))
 
@@ -32,6 +34,7 @@ def fetch(tensor: torch.Tensor, reason: Reason = Reason.READ) -> np.ndarray:
     """The value of the tensor's whole storage. It may be a view of the device's memory."""
     downloads.finish()
     with runtime.uninterrupted():
+        own_cuts().cut_if_due()
         while (value := value_of(tensor)) is None:
             cut_writer_of(tensor, reason)
         if value:

@@ -4,11 +4,8 @@ Arrays are (batch, channel, *space) and weights (out, in, *space). A transposed 
 the same three maps in other roles.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,14 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from deferfuse.ops.dtypes import INT32, computation_dtype, widen
+from deferfuse.ops.dtypes import computation_dtype
 from deferfuse.ops.nn.spatial import Sizes
 from deferfuse.ops.sizes import is_at_most
 
 Margins = list[tuple[int, int]]
 
-# Each tap of a depthwise kernel is one term of a fused loop, and costs time to compile.
-_MOST_TAPS = 49
 # Patches are worth making while they stay in the cache.
 _MOST_UNFOLDED_TAPS, _MOST_UNFOLDED = 9, 2**21
 
@@ -105,8 +100,6 @@ class Convolution:
             size == 1 or (size, 1) == (step, gap) for size, step, gap in axes
         ):
             return _Patchwise(**vars(self))
-        if weight.shape[:2] == (self.groups, 1) and taps <= _MOST_TAPS:
-            return _Depthwise(**vars(self))
         unfolded = batch * math.prod(self.output) * weight.shape[1] * taps
         if (
             self.groups == 1
@@ -114,9 +107,7 @@ class Convolution:
             and (is_at_most(unfolded, _MOST_UNFOLDED) or is_at_most(unfolded, weight.size))
         ):
             return _Unfolded(**vars(self))
-        # A first layer has many taps and few channels, whose products are too thin to pay.
-        is_thin = self.groups == 1 and is_at_most(4 * weight.shape[1] + 1, taps)
-        return self if is_thin else _TapByTap(**vars(self))
+        return self
 
 
 def _spans(counts: Sizes, steps: Sizes) -> list[int]:
@@ -137,31 +128,6 @@ def _convolve(
         image = _padded(image, margins, options.pop("lhs_dilation", None))
         margins = [(0, 0)] * len(margins)
     return lax.conv_general_dilated(image, kernel, stride, margins, **options)
-
-
-class _TapByTap(Convolution):
-    """The weight's gradient as a matrix product for each tap.
-
-    As a convolution it takes up to twice as long, and with groups a hundred times.
-    """
-
-    def weights(self, image: Array, output: Array) -> Array:
-        padded = _padded(image, self._margins)
-        # (group, batch, *space, channel)
-        padded = jnp.moveaxis(
-            padded.reshape(image.shape[0], self.groups, -1, *padded.shape[2:]), (1, 2), (0, -1)
-        )
-        rows = output.swapaxes(0, 1).reshape(self.groups, output.shape[1] // self.groups, -1)
-        spans = (*padded.shape[:2], *_spans(self.output, self.stride), padded.shape[-1])
-
-        def product(start: Array) -> Array:
-            window = lax.dynamic_slice(padded, list(start), spans, allow_negative_indices=False)
-            window = lax.slice(window, [0] * len(spans), spans, (1, 1, *self.stride, 1))
-            return jnp.matmul(rows, lax.collapse(window, 1, -1), **self._options(image))
-
-        taps = np.array(list(np.ndindex(self.kernel))) * self.dilation
-        products = lax.map(product, np.pad(taps, [(0, 0), (2, 1)]).astype(INT32))
-        return jnp.moveaxis(products, 0, -1).reshape(output.shape[1], -1, *self.kernel)
 
 
 class _Unfolded(Convolution):
@@ -231,34 +197,3 @@ class _Patchwise(Convolution):
         rows = lax.collapse(output.swapaxes(0, 1), 1)
         products = jnp.matmul(rows, self._patches(image), **self._options(image))
         return products.reshape(rows.shape[0], -1, *self.kernel)
-
-
-class _Depthwise(Convolution):
-    """One channel to a group: a sum of shifted slices, ten times as fast as the convolution."""
-
-    def _slices(self, padded: Array) -> Iterator[Array]:
-        # Fused into each slice, the padding would keep the loop from being vectorized.
-        padded = lax.optimization_barrier(widen(padded))
-        spans = (*padded.shape[:2], *_spans(self.output, self.stride))
-        for tap in itertools.product(*map(range, self.kernel)):
-            start = (0, 0, *np.multiply(tap, self.dilation))
-            yield lax.slice(padded, start, np.add(start, spans).tolist(), (1, 1, *self.stride))
-
-    def _weighted_sum(self, padded: Array, weight: Array) -> Array:
-        taps = widen(weight).reshape(self.groups, -1, *[1] * len(self.kernel))
-        terms = (each * taps[:, tap] for tap, each in enumerate(self._slices(padded)))
-        return reduce(jnp.add, terms)
-
-    def outputs(self, image: Array, weight: Array) -> Array:
-        return self._weighted_sum(_padded(image, self._margins), weight)
-
-    def images(self, output: Array, weight: Array) -> Array:
-        reverse = replace(self, output=self.image, stride=(1,) * len(self.stride))
-        padded = _padded(output, self._reverse_margins, self.stride)
-        return reverse._weighted_sum(padded, self._reversed(weight))
-
-    def weights(self, image: Array, output: Array) -> Array:
-        axes = (0, *range(2, image.ndim))
-        slices = self._slices(_padded(image, self._margins))
-        sums = [jnp.sum(each * widen(output), axes, each.dtype) for each in slices]
-        return jnp.stack(sums, 1).reshape(self.groups, 1, *self.kernel)

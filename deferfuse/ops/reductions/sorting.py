@@ -1,48 +1,24 @@
 """Sorting and order statistics. NaN is the largest value, and equal elements keep their order."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from deferfuse.backends.pjrt import client
 from deferfuse.ops import dtypes
 from deferfuse.ops.indexing.scatters import identity_of
 from deferfuse.ops.indexing.selections import elements_along, index_dtype, positions_along
-from deferfuse.ops.reductions import ordinals
 from deferfuse.ops.registry import Shapes, aten, lowering
-from deferfuse.ops.sizes import axis_of, is_at_most, is_symbolic, stretch, varies
+from deferfuse.ops.sizes import axis_of, is_at_most, stretch, varies
 
 Pair = tuple[Array, Array]
-
-# Below this many elements, the quicker forms for the CPU are not worth their longer compiles.
-_MANY = 2048
-
-
-def _has_many(array: Array) -> bool:
-    """Padded executables keep to the plain forms, which never branch."""
-    return not is_symbolic(array.size) and array.size >= _MANY
-
-
-def _sort_with_positions(array: Array, axis: int) -> Pair:
-    return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
-
-
-def _sort_by_ordinals(array: Array, axis: int) -> Pair:
-    order = ordinals.ascending_order(array, axis)
-    return elements_along(array, axis, order), order
 
 
 def _ascending(array: Array, axis: int) -> Pair:
     array = jnp.atleast_1d(array)
-    if (array.dtype.itemsize > 4 and not _has_many(array)) or array.shape[axis] > ordinals.LONGEST:
-        return _sort_with_positions(array, axis)
-    ordered: Pair = lax.platform_dependent(
-        cpu=partial(_sort_by_ordinals, array, axis),
-        default=partial(_sort_with_positions, array, axis),
-    )
-    return ordered
+    return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
 
 
 @lowering(aten.sort.default, shapes=Shapes.COPIED, pads=True)
@@ -67,20 +43,12 @@ def least_key(dtype: np.dtype) -> Any:
 
 
 def largest_positions(keys: Array, count: int) -> Array:
-    def plain() -> Array:
-        return lax.top_k(keys, count)[1]
-
-    if varies([count, keys.shape[-1]]):
-        if not is_at_most(count, keys.shape[-1]):
-            # JAX wants proof that there are enough. What is added comes last, and is never taken.
-            keys = stretch(keys, keys.ndim - 1, 0, keys.shape[-1] + count, least_key(keys.dtype))
-        return plain()
-    if keys.dtype == dtypes.FLOAT32 or not _has_many(keys) or not 0 < 2 * count <= keys.shape[-1]:
-        return plain()
-    positions: Array = lax.platform_dependent(
-        cpu=partial(ordinals.largest_positions, keys, count), default=plain
-    )
-    return positions
+    if not varies([count, *keys.shape]):
+        return client.backend().largest_positions(keys, count)
+    if not is_at_most(count, keys.shape[-1]):
+        # JAX wants proof that there are enough. What is added comes last, and is never taken.
+        keys = stretch(keys, keys.ndim - 1, 0, keys.shape[-1] + count, least_key(keys.dtype))
+    return lax.top_k(keys, count)[1]
 
 
 @lowering(aten.topk, shapes=Shapes.COPIED, pads=True)

@@ -100,7 +100,7 @@ struct Allocator final : c10::DeviceAllocator {
     TORCH_CHECK_NOT_IMPLEMENTED(false, "The memory of a tpu tensor cannot be copied by address.");
   }
   bool initialized() override { return active; }
-  void emptyCache(c10::MempoolId_t) override { if (active) call_python("tape.collect"); }
+  void emptyCache(c10::MempoolId_t) override { if (active) call_python("memory.empty_cache"); }
   // PjRt keeps a buffer until the launches that use it are done.
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 

@@ -4,9 +4,11 @@
 #include <torch/csrc/PyInterpreter.h>
 
 #include "block.h"
+#include "cpu_kernels.h"
 #include "downloads.h"
 #include "entry_points.h"
 #include "kernels.h"
+#include "large_blocks.h"
 #include "scratch_tape.h"
 #include "streams.h"
 
@@ -332,6 +334,11 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   using namespace deferfuse;
   interpreter = getPyInterpreter();
   pthread_atfork([] { recording_lock.lock(); }, [] { recording_lock.unlock(); }, after_fork_in_child);
+  module.attr("cpu_kernels") = py::capsule(reinterpret_cast<void*>(cpu::handler));
+  module.attr("has_onednn") = &at::native::mkldnn_matmul != nullptr && &at::native::cpublas::brgemm != nullptr;
+  module.def("keep_large_blocks", large_blocks::serve);
+  module.def("release_large_blocks", large_blocks::release);
+  module.def("settle_for_writing", [](const at::Tensor& tensor) { settle(*host_storage(tensor), Access::kWrite); });
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan))
       .def_static("at_once", &Plan::at_once)

@@ -5,33 +5,30 @@ import ctypes
 import math
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from deferfuse import config
-from deferfuse.backends import cpu_groups, cpu_products
 from deferfuse.backends.base import Backend, Options
-from deferfuse.compat.jax_internals import mlir, pjrt, ragged_dot_general_p, xla_client
+from deferfuse.backends.cpu import convolutions, groups, library, lines, products, sums
+from deferfuse.compat import xla_memory
+from deferfuse.compat.jax_internals import mlir, pjrt, ragged_dot_general_p, rule_of, xla_client
+from deferfuse.compat.torch_internals import onednn_dtypes
 
-_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _OPTIONS: Options = {
     # Without the first pass, an optimization barrier also stops fusion. The second makes every
-    # reduction twice as slow for the sake of long sums, which `_sum` splits instead.
+    # reduction twice as slow for the sake of long sums, which `staged_sum` splits instead.
     "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
     # The YNN library's fused reductions drop NaN from max, and drop casts to narrower floats.
-    _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
+    "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
-# A running float32 sum of more terms than this drifts out of PyTorch's tolerance.
-_LONGEST_SUM, _PIECE = 1024, 256
-_ROWS, _CACHED = 8, 2**14
 _FEW_PARTS = 8
 
 # Arguments for glibc's `mallopt`. The thresholds are the highest that it reaches by itself.
@@ -40,42 +37,6 @@ _MALLOC_SETTINGS = {
     "MALLOC_TOP_PAD_": (-2, 2**26),
     "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
 }
-
-
-def _running_sum(array: Array, axes: Sequence[int]) -> Array:
-    # With `lax.add` itself, this would be the primitive that is being lowered.
-    return lax.reduce(array, array.dtype.type(0), lambda total, term: total + term, axes)
-
-
-def _sum_in_pieces(array: Array, axes: list[int], axis: int, piece: int, strided: bool) -> Array:
-    """First sum `piece` terms at a time along `axis`: neighbours, or else evenly spread ones."""
-    count = array.shape[axis] // piece
-    split = (piece, count) if strided else (count, piece)
-    pieces = lax.slice_in_dim(array, 0, count * piece, axis=axis)
-    pieces = pieces.reshape(*array.shape[:axis], *split, *array.shape[axis + 1 :])
-    total = _sum(lax.optimization_barrier(_running_sum(pieces, [axis + (not strided)])), axes=axes)
-    if count * piece == array.shape[axis]:
-        return total
-    return total + _sum(lax.slice_in_dim(array, count * piece, None, axis=axis), axes=axes)
-
-
-def _sum(array: Array, *, axes: Sequence[int], **_: Any) -> Array:
-    """Sum in stages. A barrier keeps XLA from joining them again."""
-    axes = sorted(axes)
-    sizes = [array.shape[axis] for axis in axes]
-    terms = math.prod(sizes)
-    if terms <= 2 * _ROWS or not jnp.issubdtype(array.dtype, jnp.inexact):
-        return _running_sum(array, axes)
-    if math.prod(array.shape[axes[-1] + 1 :]) > 1 and array.size >= _CACHED:
-        # XLA walks down each column by itself, which is seven times as slow as adding rows.
-        axis = axes[sizes.index(max(sizes))]
-        return _sum_in_pieces(array, axes, axis, min(_ROWS, max(sizes)), strided=True)
-    if terms <= _LONGEST_SUM:
-        return _running_sum(array, axes)
-    if sizes[-1] > _LONGEST_SUM:
-        return _sum_in_pieces(array, axes, axes[-1], _PIECE, strided=False)
-    outer = next(at for at in range(len(axes)) if math.prod(sizes[at:]) <= _LONGEST_SUM)
-    return _sum(lax.optimization_barrier(_running_sum(array, axes[outer:])), axes=axes[:outer])
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -104,17 +65,34 @@ def _polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, policy, priority)
 
 
+def _rule(primitive: Any, suits: Callable[..., bool], function: Callable[..., Any]) -> Any:
+    def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+        if not suits(*context.avals_in, result=context.avals_out[0], **parameters):
+            return rule_of(primitive, "cpu")(context, *operands, **parameters)
+        traced = partial(function, result=context.avals_out[0], **parameters)
+        return mlir.lower_fun(traced, primitive.multiple_results)(context, *operands)
+
+    return primitive, lower
+
+
 class CpuBackend(Backend):
     name = "cpu"
     cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
     options = _OPTIONS
     lowering_rules = (
-        (lax.reduce_sum_p, mlir.lower_fun(_sum, multiple_results=False)),
-        (ragged_dot_general_p, cpu_groups.ragged_product),
+        (lax.reduce_sum_p, mlir.lower_fun(sums.staged_sum, multiple_results=False)),
+        (ragged_dot_general_p, groups.ragged_product),
+    )
+    library_rules = (
+        _rule(lax.conv_general_dilated_p, convolutions.suits_library, convolutions.convolve),
+        _rule(lax.sort_p, lines.sort_suits_library, lines.sort),
+        _rule(lax.cumsum_p, lines.suit_library, partial(lines.running, "cumsum")),
+        _rule(lax.cumprod_p, lines.suit_library, partial(lines.running, "cumprod")),
     )
     is_host = True
     sorts_slowly = True
     joins_small_tensors = True
+    _onednn_dtypes: Collection[str] = ()
 
     def prepare(self) -> None:
         """Keep freed buffers for the next step. Faulting a result's pages in again can take three
@@ -130,13 +108,24 @@ class CpuBackend(Backend):
         features = [line for line in lines if line.startswith(wanted)]
         return platform.machine(), features, *super().identity()
 
-    def finish(self, module: Any) -> None:
-        cpu_products.pin_narrow_products(module)
+    def take_kernels(self, shim: Any) -> None:
+        library.register(shim.cpu_kernels)
+        xla_memory.keep_large_blocks(shim)
+        # On Arm it would multiply float32 in bfloat16.
+        if shim.has_onednn and platform.machine() == "x86_64":
+            self._onednn_dtypes = onednn_dtypes()
 
-    def options_for(self, module: Any) -> Options:
-        if not cpu_products.uses_library(module):
-            return {}
-        return {_LIBRARY: f"{_OPTIONS[_LIBRARY]},LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    def give_back_memory(self) -> None:
+        xla_memory.release_large_blocks()
+
+    def call_library(self, module: Any) -> None:
+        products.call_library(module, self._onednn_dtypes)
+
+    def largest_positions(self, keys: Array, count: int) -> Array:
+        """XLA is quick only with float32, and takes a hundred times as long with any other."""
+        if keys.dtype == np.float32 or not count or not lines.suit_library(keys):
+            return super().largest_positions(keys, count)
+        return lines.largest_positions(keys, count)
 
     def computed_once(self, array: Array) -> Array:
         return lax.optimization_barrier(array)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from deferfuse.backends import cpu_products
 from deferfuse.compat.jax_internals import mlir, ragged_dot_general_p, rule_of
 
 # In rows. A tile pays for a copy of its group's matrix, and for the rows that it has to spare.
@@ -79,7 +78,5 @@ def ragged_product(context: Any, *operands: Any, **parameters: Any) -> Any:
         or any(each.size == 0 for each in kinds)
     ):
         return rule_of(ragged_dot_general_p, "cpu")(context, *operands, **parameters)
-    size = kinds[0].size * context.avals_out[0].shape[-1]
-    cpu_products.note_product_in_parts(context.module_context.module, size)
     options = {"axes": summed, "result": context.avals_out[0], "precision": parameters["precision"]}
     return mlir.lower_fun(partial(_tiled, **options), multiple_results=False)(context, *operands)
