@@ -26,7 +26,10 @@ def _cases(size: int) -> dict[str, Case]:
         "topk of rows": (lambda x: x.topk(8)[0], [rows]),
         "scatter": (lambda x, at: x.scatter(0, at, x), [floats, torch.randperm(size)]),
         "scatter_add": (lambda x, at: x.scatter_add(0, at, x), [floats, integers % size]),
-        "scatter_add along rows": (lambda x, at: x.scatter_add(1, at, x), [rows, bins.view_as(rows)]),
+        "scatter_add along rows": (
+            lambda x, at: x.scatter_add(1, at, x),
+            [rows, bins.view_as(rows)],
+        ),
         "index_add of rows": (
             lambda x, at: x.index_add(0, at, x),
             [floats.view(-1, 64), integers[::64] % (size // 64)],
@@ -59,7 +62,9 @@ def _verdicts(size: int, rounds: int) -> Iterator[Verdict]:
                 _seconds(function, operands, 1)
                 taken.append(_seconds(function, operands, 3))
         native, ours = map(statistics.median, times)
-        yield Verdict(f"{name}: time against native's {native / 3e-3:.2f} ms", ours / native, None, 2)
+        yield Verdict(
+            f"{name}: time against native's {native / 3e-3:.2f} ms", ours / native, None, 2
+        )
     machine.warn_if_busy(busy, "a lone op")
 
 

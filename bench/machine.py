@@ -27,7 +27,7 @@ def _busy_seconds() -> float:
 
 
 def cores_in_use() -> float:
-    """Call it while every contender is idle. Thread pools spin for a while after their last task."""
+    """Call it while every contender is idle. Thread pools spin for a while after a task."""
     time.sleep(_SETTLING_SECONDS)
     before, start = _busy_seconds(), time.perf_counter()
     time.sleep(_WATCHED_SECONDS)

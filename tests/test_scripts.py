@@ -17,6 +17,7 @@ pytestmark = pytest.mark.smoke
 SCRIPTS = {
     "bench.scaling --steps 1": "`import torch` with autoload",
     "bench.shapes --workloads bert --steps 1 --rounds 1 --tables native": "| bert |",
+    "bench.lone_ops --rows 2 --rounds 1": "| bincount",
     "bench.compile_time --additions 20 --tensors 40": "| adam | 40 |",
     "bench.jobs --jobs threads --steps 3": "| threads |",
     "bench.collectives --rounds 1 --models mlp": "DDP step, MLP",

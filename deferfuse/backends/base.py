@@ -75,10 +75,6 @@ class Backend:
     def call_library(self, module: Any) -> None:
         """Edit a module that is about to be compiled here."""
 
-    def largest_positions(self, keys: Array, count: int) -> Array:
-        """Along the last axis, whose sizes are all known. No key is a negative NaN."""
-        return lax.top_k(keys, count)[1]
-
     def computed_once(self, array: Array) -> Array:
         """`array`, kept out of its readers' kernels where fusing would repeat or reorder it."""
         return array

@@ -167,7 +167,7 @@ def before_threads_end(function: Callable[[], None]) -> None:
 
 def onednn_dtypes() -> list[str]:
     """Those that oneDNN multiplies on this processor."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return []
     has = {
         "float32": True,

@@ -113,3 +113,11 @@ def test_an_op_without_a_lowering_runs_and_is_counted():
 )
 def test_it_gives_the_same_answer_in_a_block(program):
     assert_same_in_a_block(program, rtol=1e-4, atol=1e-5)
+
+
+def test_an_empty_out_tensor_that_is_pending_is_resized():
+    def program():
+        out = torch.empty(0).mul_(2)
+        return torch.add(torch.arange(6.0) * 2, 1, out=out)
+
+    assert_same_in_a_block(program)

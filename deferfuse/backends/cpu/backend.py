@@ -86,6 +86,8 @@ class CpuBackend(Backend):
     library_rules = (
         _rule(lax.conv_general_dilated_p, convolutions.suits_library, convolutions.convolve),
         _rule(lax.sort_p, lines.sort_suits_library, lines.sort),
+        _rule(lax.top_k_p, lines.top_k_suits_library, lines.top_k),
+        _rule(lax.scatter_add_p, lines.scatter_suits_library, lines.scatter_add),
         _rule(lax.cumsum_p, lines.suit_library, partial(lines.running, "cumsum")),
         _rule(lax.cumprod_p, lines.suit_library, partial(lines.running, "cumprod")),
     )
@@ -120,12 +122,6 @@ class CpuBackend(Backend):
 
     def call_library(self, module: Any) -> None:
         products.call_library(module, self._onednn_dtypes)
-
-    def largest_positions(self, keys: Array, count: int) -> Array:
-        """XLA is quick only with float32, and takes a hundred times as long with any other."""
-        if keys.dtype == np.float32 or not count or not lines.suit_library(keys):
-            return super().largest_positions(keys, count)
-        return lines.largest_positions(keys, count)
 
     def computed_once(self, array: Array) -> Array:
         return lax.optimization_barrier(array)

@@ -1,5 +1,6 @@
-"""Sorts and running totals, each along the lines of one axis, as library calls."""
+"""Sorts, running totals and scatters, each along the lines of one axis, as library calls."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array, lax
 from deferfuse.backends.cpu.library import Call, Layout, parts_for
 
 _DTYPES = frozenset(
-    map(np.dtype, (bool, "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", jnp.bfloat16))
+    np.dtype(each) for each in ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "bfloat16")
 )
 # In elements.
 _SORTING_GRAIN, _SUMMING_GRAIN = 2**11, 2**16
@@ -26,12 +27,15 @@ def sort_suits_library(*arrays: Any, num_keys: int, **_: Any) -> bool:
     return len(arrays) > 1 and suit_library(*arrays[:num_keys])
 
 
-def _along(kernel: str, array: Array, axis: int, grain: int, *results: Any) -> Sequence[Array]:
+def _along(
+    kernel: str, operands: Sequence[Array], axis: int, grain: int, *results: Any
+) -> Sequence[Array]:
+    array = operands[-1]
     others = [each for each in range(array.ndim) if each != axis]
     divided = max(others, key=lambda each: array.shape[each], default=None)
     parts = 1 if divided is None else min(parts_for(array.size, grain), array.shape[divided])
-    layouts = [Layout(range(array.ndim), [divided])] * (1 + len(results))
-    return Call(kernel, [axis], [parts], layouts).trace([array], *results)
+    layouts = [Layout(range(array.ndim), [divided])] * (len(operands) + len(results))
+    return Call(kernel, [axis], [parts], layouts).trace(operands, *results)
 
 
 def sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
@@ -39,7 +43,7 @@ def sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]
     results = list(arrays)
     for key in reversed(range(num_keys)):
         kinds = (jax.ShapeDtypeStruct(arrays[0].shape, each) for each in (arrays[key].dtype, "i8"))
-        keys, order = _along("sort", results[key], dimension, _SORTING_GRAIN, *kinds)
+        keys, order = _along("sort", [results[key]], dimension, _SORTING_GRAIN, *kinds)
         results = [
             keys
             if at == key
@@ -49,19 +53,46 @@ def sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]
     return results
 
 
-def largest_positions(keys: Array, count: int) -> Array:
-    """Of equal keys, the first is taken, as by `lax.top_k`."""
-    rows = keys.reshape(-1, keys.shape[-1])
+def top_k_suits_library(keys: Any, *, k: int, **_: Any) -> bool:
+    return k > 0 and suit_library(keys)
+
+
+def top_k(keys: Array, *, k: int, axis: int = -1, **_: Any) -> list[Array]:
+    keys = jnp.moveaxis(keys, axis, -1)
+    rows, width = keys.reshape(-1, keys.shape[-1]), max(keys.dtype.itemsize, 4)
     if jnp.issubdtype(keys.dtype, jnp.floating):
-        bits = lax.bitcast_convert_type(rows.astype(np.float64), np.int64)
-        rows = jnp.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
-    kind = jax.ShapeDtypeStruct((len(rows), count), np.int64)
-    (positions,) = _along("top_k", rows.astype(np.int64), 1, _SUMMING_GRAIN, kind)
-    return positions.reshape(*keys.shape[:-1], count)
+        bits = lax.bitcast_convert_type(rows.astype(f"f{width}"), f"i{width}")
+        rows = jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+    kind = jax.ShapeDtypeStruct((len(rows), k), np.int32)
+    (positions,) = _along("top_k", [rows.astype(f"i{width}")], 1, _SUMMING_GRAIN, kind)
+    positions = positions.reshape(*keys.shape[:-1], k)
+    values = jnp.take_along_axis(keys, positions, -1, mode="promise_in_bounds")
+    return [jnp.moveaxis(each, -1, axis) for each in (values, positions)]
+
+
+def scatter_suits_library(
+    array: Any, indices: Any, updates: Any, *, dimension_numbers: Any, **_: Any
+) -> bool:
+    """Many updates along each of several rows, which XLA would leave to one thread."""
+    rows, last = tuple(range(array.ndim - 1)), (array.ndim - 1,)
+    return (
+        dimension_numbers == lax.ScatterDimensionNumbers((), last, last, rows, rows)
+        and updates.ndim == array.ndim > 1
+        and indices.dtype == np.int32
+        and array.dtype in ("f4", "f8", "i4", "i8")
+        and updates.size >= max(array.size // 4, _SUMMING_GRAIN)
+    )
+
+
+def scatter_add(*operands: Array, result: Any, **_: Any) -> Array:
+    count = math.prod(result.shape[:-1])
+    rows = [each.reshape(count, -1) for each in operands]
+    kind = jax.ShapeDtypeStruct(rows[0].shape, result.dtype)
+    return _along("scatter_add", rows, 1, _SUMMING_GRAIN, kind)[0].reshape(result.shape)
 
 
 def running(kernel: str, array: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
     flipped = [axis] * reverse
     kind = jax.ShapeDtypeStruct(array.shape, array.dtype)
-    (totals,) = _along(kernel, jnp.flip(array, flipped), axis, _SUMMING_GRAIN, kind)
+    (totals,) = _along(kernel, [jnp.flip(array, flipped)], axis, _SUMMING_GRAIN, kind)
     return jnp.flip(totals, flipped)

@@ -179,7 +179,7 @@ class _Product:
         body = total.regions[0].blocks.append(zero.type, zero.type)
         with ir.InsertionPoint(body):
             hlo.return_([hlo.add(*body.arguments)])
-        result = hlo.optimization_barrier([total.result])
+        result: Value = hlo.optimization_barrier([total.result])
         return hlo.transpose(result, mlir.dense_int_array([0, 2, 1]))
 
     def replace(self, onednn_dtypes: Collection[str]) -> None:

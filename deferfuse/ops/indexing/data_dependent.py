@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from deferfuse.ops.indexing.masks import COORDINATES
+from deferfuse.ops.reductions.histograms import OCCURRENCES
 from deferfuse.ops.registry import aten, rewrite
 
 
@@ -92,13 +93,15 @@ def bincount(values: Tensor, weights: Tensor | None = None, minlength: int = 0) 
     least, greatest = torch.stack(values.aminmax()).tolist() if values.ndim == 1 else (-1, -1)
     if least < 0:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    count = max(greatest + 1, minlength)
     if weights is None:
-        weights = torch.ones_like(values, dtype=torch.int64)
-    elif weights.shape != values.shape:
+        counts: Tensor = OCCURRENCES(values, count)
+        return counts
+    if weights.shape != values.shape:
         raise RuntimeError("weights should be 1-d and have the same length as input")
-    elif weights.dtype != torch.float32:
+    if weights.dtype != torch.float32:
         weights = weights.double()
-    return weights.new_zeros(max(greatest + 1, minlength)).index_add_(0, values.long(), weights)
+    return weights.new_zeros(count).index_add_(0, values.long(), weights)
 
 
 @rewrite(aten.equal.default)

@@ -11,12 +11,25 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
 from deferfuse.ops.indexing.factories import linspace
 from deferfuse.ops.indexing.selections import index_dtype, occurrences, sum_into_rows
+from deferfuse.ops.own_ops import define
 from deferfuse.ops.pointwise.division import divide
 from deferfuse.ops.reductions.extrema import amax, amin
 from deferfuse.ops.reductions.searching import insertion_points
-from deferfuse.ops.registry import Require, aten, lowering, rewrite
+from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
 
 Pair = tuple[Array, Array]
+
+
+OCCURRENCES = define(
+    "occurrences(Tensor self, SymInt count) -> Tensor",
+    lambda tensor, count: tensor.new_empty(count, dtype=torch.int64),
+)
+
+
+@lowering(OCCURRENCES, shapes=Shapes.META, pads=True)
+def count_occurrences(array: Array, count: int) -> Array:
+    """`bincount`, once the range of its values has been read and checked."""
+    return occurrences(count, array)
 
 
 def _extent(values: Array) -> Pair:

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from deferfuse.backends.pjrt import client
 from deferfuse.ops import dtypes
 from deferfuse.ops.indexing.scatters import identity_of
 from deferfuse.ops.indexing.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.registry import Shapes, aten, lowering
-from deferfuse.ops.sizes import axis_of, is_at_most, stretch, varies
+from deferfuse.ops.sizes import axis_of, is_at_most, stretch
 
 Pair = tuple[Array, Array]
 
@@ -43,8 +42,6 @@ def least_key(dtype: np.dtype) -> Any:
 
 
 def largest_positions(keys: Array, count: int) -> Array:
-    if not varies([count, *keys.shape]):
-        return client.backend().largest_positions(keys, count)
     if not is_at_most(count, keys.shape[-1]):
         # JAX wants proof that there are enough. What is added comes last, and is never taken.
         keys = stretch(keys, keys.ndim - 1, 0, keys.shape[-1] + count, least_key(keys.dtype))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from deferfuse.backends.pjrt import client
 from deferfuse.ops.indexing.data_dependent import true_positions
+from deferfuse.ops.reductions.histograms import OCCURRENCES
 from deferfuse.ops.registry import aten, rewrite
 
 # The distinct values, the inverse indices and the counts. Those not asked for are empty.
@@ -49,8 +50,7 @@ def _by_counting(flat: Tensor, with_inverse: bool, with_counts: bool) -> Uniques
     if greatest - least >= len(flat):
         return None
     bins = flat - least
-    counts = flat.new_zeros(1 << (greatest - least).bit_length(), dtype=torch.int64)
-    counts.index_add_(0, bins, counts.new_ones(()).expand(len(bins)))
+    counts = OCCURRENCES(bins, 1 << (greatest - least).bit_length())
     nothing = _no_indices(flat)
     inverse = ((counts > 0).cumsum(0) - 1).index_select(0, bins) if with_inverse else nothing
     used = true_positions(counts)[0]

@@ -1,6 +1,7 @@
 // ATen's CPU kernels, as a custom call of XLA's CPU backend. backends/cpu/library.py makes the calls.
 #pragma once
 
+#include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/baddbmm_cpu_dispatch.h>
@@ -11,6 +12,8 @@
 #include <ATen/ops/sort.h>
 #include <ATen/record_function.h>
 #include <xla/ffi/api/ffi.h>
+
+#include <span>
 
 #include "cpu_products.h"
 
@@ -112,27 +115,46 @@ void convolve(Tensors& tensors, Settings settings) {
   tensors[2].copy_(std::get<map == kImages ? 0 : 1>(gradients));
 }
 
-// Of rows of int64 keys. ATen's takes any of equal keys, and this takes the first.
-inline void top_k(Tensors& tensors, Settings) {
-  auto keys = tensors[0].accessor<int64_t, 2>(), positions = tensors[1].accessor<int64_t, 2>();
+// Of rows of integer keys. ATen's takes any of equal keys, and this takes the first.
+template <typename Key>
+void top_k(Tensors& tensors) {
+  auto keys = tensors[0].accessor<Key, 2>();
+  auto positions = tensors[1].accessor<int32_t, 2>();
   size_t count = positions.size(1);
-  std::vector<std::pair<int64_t, int64_t>> best;  // the key's complement, and its position
+  std::vector<std::pair<Key, int32_t>> best;  // the key's complement, and its position
   auto trim = [&] {
     std::nth_element(best.begin(), best.begin() + count - 1, best.end());
     best.resize(count);
-    return best.back().first;
+    return ~best.back().first;
   };
   for (int64_t row = 0; row < keys.size(0); ++row) {
     best.clear();
-    const int64_t* line = keys[row].data();
-    for (int64_t at = 0, worst = 0, is_full = false; at < keys.size(1); ++at) {
-      if (is_full && ~line[at] >= worst) continue;
-      best.emplace_back(~line[at], at);
-      if (best.size() == 2 * count + 16) worst = trim(), is_full = true;
+    const Key *line = keys[row].data(), *end = line + keys.size(1), *at = line;
+    for (std::optional<Key> worst; at < end; ++at) {
+      if (worst && (at = std::find_if(at, end, [least = *worst](Key key) { return key > least; })) == end) break;
+      best.emplace_back(~*at, at - line);
+      if (best.size() == 2 * count + 16) worst = trim();
     }
     trim();
     std::sort(best.begin(), best.end());
-    for (size_t at = 0; at < count; ++at) positions[row][at] = best[at].second;
+    for (size_t place = 0; place < count; ++place) positions[row][place] = best[place].second;
+  }
+}
+
+// Along rows. Unlike ATen's, it skips an index that is out of range, as XLA's does.
+template <typename Value>
+void scatter_add(Tensors& tensors) {
+  auto indices = tensors[1].accessor<int32_t, 2>();
+  auto given = tensors[0].accessor<Value, 2>(), updates = tensors[2].accessor<Value, 2>(), totals = tensors[3].accessor<Value, 2>();
+  uint32_t length = totals.size(1);
+  for (int64_t row = 0; row < totals.size(0); ++row) {
+    Value* line = totals[row].data();
+    const Value* update = updates[row].data();
+    std::copy_n(given[row].data(), length, line);
+    for (uint32_t index : std::span(indices[row].data(), indices.size(1))) {
+      if (index < length) line[index] += *update;
+      ++update;
+    }
   }
 }
 
@@ -144,7 +166,8 @@ inline const std::pair<std::string_view, Kernel> kKernels[] = {
     {"images", convolve<kImages>},
     {"weights", convolve<kWeights>},
     {"sort", [](Tensors& tensors, Settings axis) { at::sort_out(tensors[1], tensors[2], tensors[0], std::optional(true), axis[0]); }},
-    {"top_k", top_k},
+    {"top_k", [](Tensors& tensors, Settings) { tensors[0].scalar_type() == c10::kInt ? top_k<int32_t>(tensors) : top_k<int64_t>(tensors); }},
+    {"scatter_add", [](Tensors& tensors, Settings) { AT_DISPATCH_ALL_TYPES(tensors[0].scalar_type(), "scatter_add", [&] { scatter_add<scalar_t>(tensors); }); }},
     {"cumsum", [](Tensors& tensors, Settings axis) { at::cumsum_out(tensors[1], tensors[0], axis[0], tensors[1].scalar_type()); }},
     {"cumprod", [](Tensors& tensors, Settings axis) { at::cumprod_out(tensors[1], tensors[0], axis[0], tensors[1].scalar_type()); }},
 };
