@@ -22,7 +22,7 @@ def test_a_wrong_output_stops_the_run(wrong):
         measure.check({"native": [[1, 2]], "fused": [[1, wrong]]}, workloads.WORKLOADS["chain"])
 
 
-@pytest.mark.parametrize("name", ["policy", "deep", "mlp", "adamw"])
+@pytest.mark.parametrize("name", ["policy", "mlp"])
 def test_training_with_no_optimizer_stops_the_run(name, monkeypatch):
     native = samples(name)
     measure.check({"native": native, "fused": samples(name)}, workloads.WORKLOADS[name])

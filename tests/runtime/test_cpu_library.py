@@ -101,13 +101,22 @@ def test_scatter_add_along_rows(kernels, dtype):
         rows.scatter_add(1, torch.full(rows.shape, 256).to("tpu"), rows).cpu()
 
 
+def test_counting_many_integers(kernels):
+    def program(device):
+        values = torch.randint(1, 300, (6 * 2**16 + 4,)).to(device)
+        return values.bincount(), values.to(torch.uint8).bincount(), values.bincount(values % 3)
+
+    assert_matches_cpu(program, **EXACT)
+    assert "scatter_add" in kernels
+
+
 def test_a_mode_of_the_user_sees_none_of_the_kernels_ops(kernels):
     x = whole_numbers(9, 9).to("tpu")
     x.sort().values.cpu()
     with torch.profiler.profile() as profile, torch.autocast("cpu"):
         x.sort().values.cpu()
     assert "sort" in kernels
-    assert [each.count for each in profile.key_averages() if each.key == "aten::sort"] == [2]
+    assert [each.count for each in profile.key_averages() if each.key == "aten::sort"] == [1]
 
 
 def test_the_module_that_is_shown_has_no_library_call():

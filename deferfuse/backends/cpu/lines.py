@@ -73,22 +73,28 @@ def top_k(keys: Array, *, k: int, axis: int = -1, **_: Any) -> list[Array]:
 def scatter_suits_library(
     array: Any, indices: Any, updates: Any, *, dimension_numbers: Any, **_: Any
 ) -> bool:
-    """Many updates along each of several rows, which XLA would leave to one thread."""
+    """Many updates along the last axis, for which XLA takes three times as long."""
     rows, last = tuple(range(array.ndim - 1)), (array.ndim - 1,)
     return (
         dimension_numbers == lax.ScatterDimensionNumbers((), last, last, rows, rows)
-        and updates.ndim == array.ndim > 1
+        and updates.ndim == array.ndim
         and indices.dtype == np.int32
         and array.dtype in ("f4", "f8", "i4", "i8")
         and updates.size >= max(array.size // 4, _SUMMING_GRAIN)
     )
 
 
-def scatter_add(*operands: Array, result: Any, **_: Any) -> Array:
-    count = math.prod(result.shape[:-1])
-    rows = [each.reshape(count, -1) for each in operands]
-    kind = jax.ShapeDtypeStruct(rows[0].shape, result.dtype)
-    return _along("scatter_add", rows, 1, _SUMMING_GRAIN, kind)[0].reshape(result.shape)
+def scatter_add(array: Array, indices: Array, updates: Array, **_: Any) -> Array:
+    count = math.prod(array.shape[:-1])
+    rows = array.reshape(count, -1)
+    if count == 1 and array.dtype.kind == "i":
+        # Integers add up alike in any order, so each thread may fill a small table of its own.
+        count = math.gcd(parts_for(updates.size, max(8 * array.size, _SUMMING_GRAIN)), updates.size)
+        rows = jnp.pad(rows, [(0, count - 1), (0, 0)])
+    operands = [rows, indices.reshape(count, -1), updates.reshape(count, -1)]
+    kind = jax.ShapeDtypeStruct(rows.shape, array.dtype)
+    (totals,) = _along("scatter_add", operands, 1, _SUMMING_GRAIN, kind)
+    return totals.reshape(-1, *array.shape).sum(0, array.dtype)
 
 
 def running(kernel: str, array: Array, *, axis: int, reverse: bool, **_: Any) -> Array:
