@@ -5,7 +5,7 @@ from tests.support import run_python
 
 def test_a_large_block_is_reused_until_the_cache_is_emptied():
     code = """
-        import resource, torch
+        import resource, numpy, torch
         from bench.worker import resident_bytes
         x, faults = torch.rand(2**24).to("tpu"), []
         for _ in range(12):
@@ -14,8 +14,8 @@ def test_a_large_block_is_reused_until_the_cache_is_emptied():
             faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
         kept = resident_bytes("VmRSS")
         torch.tpu.empty_cache()
-        print(faults[-1] - faults[3], (kept - resident_bytes("VmRSS")) / x.nbytes)
+        print(numpy.median(numpy.diff(faults)), (kept - resident_bytes("VmRSS")) / x.nbytes)
     """
     faults, given_back = map(float, run_python(code, DEFERFUSE_PLATFORM="cpu").output.split())
     # Even in huge pages, each new block would take 32 faults.
-    assert faults < 8 * 32 and given_back > 0.9
+    assert faults < 32 and given_back > 0.9

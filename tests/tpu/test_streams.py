@@ -22,7 +22,8 @@ def slow():
     def work():
         result = identity
         for _ in range(rounds):
-            result = result @ identity
+            # On the CPU platform, a product by itself would run on this thread.
+            result = (result @ identity).abs()
         return result[0, :1024] + 1
 
     work().cpu()
