@@ -153,7 +153,7 @@ def encoder_inference(setting: Setting) -> Step:
 
 
 def generation(setting: Setting) -> Step:
-    """Each prompt has another length, of the 48 that there are."""
+    """Each prompt has another length, of the 48 that there are. Half of them are the warm-up."""
     model = _llama(6, 256).eval().to(setting.device)
     model.forward = setting.wrap(model.forward)
     lengths = random.Random(0).sample(range(8, 56), 48)
@@ -183,5 +183,5 @@ PROGRAMS = {
     "lstm": _trained("LSTM", lstm_task),
     "policy": _trained("Policy network", policy_task),
     "encoder": Workload("Encoder inference", encoder_inference),
-    "generate": Workload("generate, new prompt lengths", generation, warm_up=12),
+    "generate": Workload("generate, new prompt lengths", generation, warm_up=24),
 }

@@ -18,7 +18,7 @@ from deferfuse import config
 from deferfuse.backends.base import Backend, Options
 from deferfuse.backends.cpu import convolutions, groups, library, lines, products, sums
 from deferfuse.compat import xla_memory
-from deferfuse.compat.jax_internals import mlir, pjrt, ragged_dot_general_p, rule_of, xla_client
+from deferfuse.compat.jax_internals import hlo, mlir, pjrt, ragged_dot_general_p, rule_of, xla_client
 from deferfuse.compat.torch_internals import onednn_dtypes
 
 _OPTIONS: Options = {
@@ -30,6 +30,7 @@ _OPTIONS: Options = {
 }
 
 _FEW_PARTS = 8
+_LARGEST_TABLE = 2**18  # elements
 
 # Arguments for glibc's `mallopt`. The thresholds are the highest that it reaches by itself.
 _MALLOC_SETTINGS = {
@@ -75,6 +76,18 @@ def _rule(primitive: Any, suits: Callable[..., bool], function: Callable[..., An
     return primitive, lower
 
 
+def _computed_as_a_table(primitive: Any) -> Any:
+    """XLA takes a sine to be cheap, and would call libm again for each head that a rotary
+    embedding is spread over."""
+
+    def lower(context: Any, angles: Any, **parameters: Any) -> Any:
+        results = rule_of(primitive, "cpu")(context, angles, **parameters)
+        is_small = context.avals_in[0].size <= _LARGEST_TABLE
+        return [hlo.optimization_barrier(results)] if is_small else results
+
+    return primitive, lower
+
+
 class CpuBackend(Backend):
     name = "cpu"
     cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
@@ -82,6 +95,7 @@ class CpuBackend(Backend):
     lowering_rules = (
         (lax.reduce_sum_p, mlir.lower_fun(sums.staged_sum, multiple_results=False)),
         (ragged_dot_general_p, groups.ragged_product),
+        *map(_computed_as_a_table, (lax.sin_p, lax.cos_p)),
     )
     library_rules = (
         _rule(lax.conv_general_dilated_p, convolutions.suits_library, convolutions.convolve),

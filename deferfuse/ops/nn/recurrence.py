@@ -14,6 +14,7 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
+from deferfuse.backends.pjrt import client
 from deferfuse.ops.dtypes import cast, widen
 from deferfuse.ops.linalg.matmul import matrix_product
 from deferfuse.ops.nn.recurrent_cells import gru_cell, lstm_cell
@@ -40,6 +41,11 @@ def _counts(kind: str, order: int) -> tuple[int, int]:
     return inputs, results
 
 
+def _apart(step: Any) -> Any:
+    """A kernel that also picks out its step would not be vectorized."""
+    return jax.tree.map(client.backend().computed_once, step)
+
+
 class _Loop:
     """The inputs are the gates' share of every step's input, a weight, a bias and the state."""
 
@@ -59,7 +65,7 @@ class _Loop:
         transposed = weight.T
 
         def advance(state: list[Array], step: Any) -> tuple[list[Array], list[Array]]:
-            live, fresh = step
+            live, fresh = _apart(step)
             state = self._step(live, fresh, self.product(state[0], transposed) + widen(bias), state)
             return state, state
 
@@ -78,7 +84,7 @@ class _Loop:
         recalled = self.product(hidden, weight.T).reshape(gates.shape) + widen(bias)
 
         def retreat(carried: list[Array], step: Any) -> tuple[list[Array], Arrays]:
-            live, given, *operands = step
+            live, given, *operands = _apart(step)
             pull_back = jax.vjp(partial(self._step, live), *operands)[1]
             of_fresh, of_recalled, of_old = pull_back(list(map(jnp.add, carried, given)))
             of_recalled = cast(of_recalled, weight.dtype)
