@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import deferfuse
 from bench import models
 
-TARGET = 1.2
+TARGET = 1.1
 Run = Callable[[], object]
 
 

@@ -129,7 +129,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
 
     print(
-        "| Example | CPU eager, ms | DeferAndFuse, ms | Speed | Compiles | "
+        "| Example | CPU eager, ms | DeferAndFuse, ms | Speed (target 0.9x) | Compiles | "
         "Compiles in the second half (target 0) | Fallbacks (target 0) |"
     )
     print("| --- " * 7 + "|")

@@ -83,7 +83,12 @@ class Runtime:
             counters.materializations["strict"] += 1
             if spans.enabled:
                 launch_spans.reasons[first] = Reason.STRICT
-            return self._queue.advance_by_one_op()
+            self._queue.advance_by_one_op()
+            errors = self._values.errors
+            # A skipped update ends the step, or `x.sub_(bad).mul_(2)` would be half applied.
+            if errors.kept and max(errors.kept) >= first and (fault := errors.report()) is not None:
+                raise fault.at_call()
+            return None
 
     def submit_and_check(self, take: TakeRegion, reason: Reason) -> None:
         """`submit` for Debug mode, which waits for the region and raises what has gone wrong."""

@@ -84,6 +84,15 @@ def test_an_update_from_a_failed_value_is_skipped(mode, update, is_cut):
     torch.testing.assert_close(x.cpu(), expected)
 
 
+def test_a_chain_of_updates_is_not_half_applied(mode):
+    x = on_device(4, 2)
+    expected = x.cpu()
+    with pytest.raises(IndexError, match="embedding"):
+        x.sub_(bad_row()).mul_(0.5)
+        torch.tpu.synchronize()
+    torch.testing.assert_close(x.cpu(), expected)
+
+
 def test_an_update_at_a_bad_index_writes_nothing(mode):
     x = on_device(4, 2)
     expected = x.cpu()

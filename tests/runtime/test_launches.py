@@ -212,3 +212,18 @@ def test_fusing_rounds_as_op_by_op_does(mode, dtype):
         return x - narrow.float(), (narrow + 256) - 256, narrow * torch.tensor(0.5).to(device)
 
     assert_matches_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("drops", [True, False])
+def test_gradients_that_are_dropped_after_the_step_are_no_results(fused, drops):
+    weight = torch.nn.Parameter(torch.ones(2**18).to("tpu"))
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    torch.tpu.synchronize()
+    torch.tpu.reset_peak_memory_stats()
+    others = torch.tpu.memory_allocated() - weight.nbytes
+    weight.square().sum().backward()
+    optimizer.step()
+    if drops:
+        optimizer.zero_grad()
+    assert weight[0].item() == 0.5
+    assert (torch.tpu.max_memory_allocated() - others < 1.5 * weight.nbytes) == drops

@@ -11,7 +11,7 @@ from deferfuse.backends.pjrt import buffers
 from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.runtime.runtime import runtime
 from deferfuse.shapes import refitting
-from tests.support import declare, on_device, run_python, this_line
+from tests.support import assert_matches_cpu, declare, on_device, run_python, this_line
 
 
 def compiles(function, sizes):
@@ -201,3 +201,14 @@ def test_nothing_comes_back_from_an_accelerator_to_be_padded(fused, monkeypatch)
             torch.testing.assert_close((y * y).sum(1).cpu(), x.asinh().square().sum(1))
     assert deferfuse.stats().compiles == 0 and deferfuse.stats().launches == 3 * 17
     assert download.call_count == 17
+
+
+def test_a_size_that_six_axes_share_is_not_padded_to_a_vast_array(fused):
+    def program(device):
+        x = torch.randn(5).to(device)
+        return sum(x.view(-1, *[1] * axes) for axes in range(6))
+
+    declare(5, None)
+    torch.tpu.reset_peak_memory_stats()
+    assert_matches_cpu(program)
+    assert torch.tpu.max_memory_allocated() < 2**26
