@@ -205,10 +205,10 @@ def test_nothing_comes_back_from_an_accelerator_to_be_padded(fused, monkeypatch)
 
 def test_a_size_that_six_axes_share_is_not_padded_to_a_vast_array(fused):
     def program(device):
-        x = torch.randn(5).to(device)
+        x = torch.randn(7).to(device)
         return sum(x.view(-1, *[1] * axes) for axes in range(6))
 
-    declare(5, None)
+    declare(7, None)
     torch.tpu.reset_peak_memory_stats()
     assert_matches_cpu(program)
     assert torch.tpu.max_memory_allocated() < 2**26
