@@ -106,7 +106,7 @@ def _verdicts(count: int) -> Iterator[Verdict]:
     depth = max(1, count // 250)
     text = f"{10 * depth} layers against {depth}"
     first, later, memory = _ratios(layers, depth, 10 * depth)
-    yield Verdict(f"{text}: the first step", first, at_most=10)
+    yield Verdict(f"{text}: the first step", first, at_most=3)
     yield Verdict(f"{text}: a later step", later, at_most=10)
     yield Verdict(f"{text}: memory", memory, at_most=10)
     text = f"{10 * count:,} steps against {count:,}"

@@ -65,6 +65,9 @@ def random_program(seed):
     last = generator.choice(list(PROGRAMS.values()))
 
     def program(x):
+        # A norm of the sines of long sums magnifies the order of rounding beyond the tolerance.
+        if LAYERS["scan"] in layers and last is PROGRAMS["layer_norm"]:
+            x = x.double()
         for layer in layers:
             x = layer(x)
         return last(x)
