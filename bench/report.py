@@ -74,9 +74,15 @@ def rows(workload: str, results: dict[str, Result]) -> str:
 
 def mean_table(results: Results) -> str:
     """Each contender's speed against native eager, over the workloads of each kind that it ran."""
-    lines = [heading(("Geometric mean", "Whole programs", "Microbenchmarks"))]
+    groups = {
+        "Whole programs": [*PROGRAMS],
+        # Without instructions for it, native eager is so slow that this one would carry the mean.
+        "Without bfloat16": [name for name in PROGRAMS if name != "bfloat16"],
+        "Microbenchmarks": [*MICROBENCHMARKS],
+    }
+    lines = [heading(("Geometric mean", *groups))]
     for name, contender in CONTENDERS.items():
-        kinds = [speed(results, kind, name, "native") for kind in (PROGRAMS, MICROBENCHMARKS)]
+        kinds = [speed(results, kind, name, "native") for kind in groups.values()]
         if name != "native" and max(map(len, kinds)) > 1:
             cells = [
                 f"{geometric_mean(each):.2f}x of {len(each)}" if each else "" for each in kinds
