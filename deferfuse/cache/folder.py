@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import stat
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,35 @@ ABANDONED_SECONDS = 3600
 _WRITES_BETWEEN_SCANS = 32
 
 
+def _wait_for_lock(descriptor: int, seconds: float) -> None:
+    touched, deadline = None, 0.0
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if (latest := os.fstat(descriptor).st_mtime_ns) != touched:
+            touched, deadline = latest, time.monotonic() + seconds
+        elif time.monotonic() > deadline:
+            raise TimeoutError(f"a process that holds a lock has been still for {seconds:g} s")
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def _touching(descriptor: int, interval: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def touch() -> None:
+        while not done.wait(interval):
+            os.utime(descriptor)
+
+    thread = threading.Thread(target=touch, name="deferfuse-lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 class Folder:
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path
@@ -27,6 +57,9 @@ class Folder:
 
     def _open(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+
+    def connect(self) -> None:
+        """It is made when it is first written."""
 
     def size(self, name: str) -> int | None:
         try:
@@ -78,22 +111,16 @@ class Folder:
 
     @contextlib.contextmanager
     def lock(self, name: str, seconds: float) -> Iterator[None]:
-        """Keep other processes from building this entry. A holder that dies lets go by itself."""
+        """Keep other processes from building this entry. A holder that dies lets go by itself.
+
+        A compile may take any time, so `seconds` bounds only the wait for a holder that is stopped.
+        """
         self._open()
-        deadline = time.monotonic() + seconds
-        with open(self.path / f"{name}.lock", "w") as file:
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise TimeoutError(
-                            f"another process has held a lock for {seconds:g} s"
-                        ) from None
-                    time.sleep(0.02)
+        with open(self.path / f"{name}.lock", "a") as file:
+            _wait_for_lock(file.fileno(), seconds)
             try:
-                yield
+                with _touching(file.fileno(), seconds / 8):
+                    yield
             finally:
                 # Whoever waits on the old file looks for the entry first, so it may go.
                 with contextlib.suppress(OSError):

@@ -16,27 +16,45 @@ _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "az")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 
+def _plain_gcs() -> Any:
+    """gcsfs's default class first asks for the bucket's layout over gRPC, for up to 30 s."""
+    options = config.prepare_gcsfs()
+    from gcsfs.core import GCSFileSystem
+
+    return GCSFileSystem(use_listings_cache=False, **options)
+
+
 class Remote:
     def __init__(self, url: str) -> None:
         self._url = url
         self._protocol, _, rest = url.partition("://")
+        self._is_gcs = _EXTRAS.get(self._protocol) == "gcs"
         # A URL may hold a password, and the location is shown in warnings.
         self.location = f"{self._protocol}://{rest.rpartition('@')[2]}"
 
     @cached_property
     def _opened(self) -> tuple[Any, str]:
-        options = config.prepare_gcsfs() if _EXTRAS.get(self._protocol) == "gcs" else {}
         try:
-            system, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False, **options)
+            if self._is_gcs:
+                system, root = _plain_gcs(), self._url.partition("://")[2]
+            else:
+                system, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
         except ImportError as error:
             if self._protocol not in _EXTRAS:
                 raise
             raise ImportError(f"it needs deferfuse's `{_EXTRAS[self._protocol]}` extra") from error
         return system, root.rstrip("/")
 
+    def connect(self) -> None:
+        _ = self._opened
+
     def size(self, name: str) -> int | None:
         system, root = self._opened
         try:
+            if self._is_gcs:
+                # Its `size` would also list the bucket, which needs a permission of its own.
+                bucket, _, key = f"{root}/{name}".partition("/")
+                return int(system.call("GET", "b/{}/o/{}", bucket, key, json_out=True)["size"])
             return int(system.size(f"{root}/{name}"))
         except FileNotFoundError:
             return None

@@ -16,6 +16,9 @@ class Store(Protocol):
 
     location: str
 
+    def connect(self) -> None:
+        """Do what only the first use needs, such as imports and a search for credentials."""
+
     def size(self, name: str) -> int | None:
         """The file's length, or None if it is absent."""
 

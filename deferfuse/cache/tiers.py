@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 SHARED_MEMORY = Path("/dev/shm")
 LOCK_SECONDS = 120.0
-ANSWER_SECONDS = 10.0
+ANSWER_SECONDS, CONNECTING_SECONDS = 10.0, 60.0
 _SLOWEST_BYTES_PER_SECOND = 2 * 2**20
 _REST_SECONDS = 600.0  # how long a store that failed is left alone
 _MOST_WRITERS = 8
@@ -36,6 +36,7 @@ class Tier:
         self.number = number
         self.store = store
         self._warned = False
+        self._damaged: set[CacheKey] = set()
         self._resting_until = {"read": 0.0, "write": 0.0}
 
     @property
@@ -74,14 +75,21 @@ class Tier:
         if self._is_usable("read"):
             with self._tolerating("read"):
                 data = self._read(file_name(key))
-        return None if data is None else unseal(key, data)
+        payload = None if data is None else unseal(key, data)
+        if payload is None and data is not None:
+            self.note_damage(key)
+        return payload
 
-    def put(self, key: CacheKey, payload: bytes, *, replace: bool = True) -> None:
-        """Publish atomically."""
+    def note_damage(self, key: CacheKey) -> None:
+        self._damaged.add(key)
+
+    def put(self, key: CacheKey, payload: bytes) -> None:
+        """Publish atomically, unless another host has. GCS limits the writes to one name."""
         if self._is_usable("write"):
             with self._tolerating("write"):
-                if replace or self.store.size(file_name(key)) is None:
+                if key in self._damaged or self.store.size(file_name(key)) is None:
                     self.store.write(file_name(key), seal(key, payload))
+                    self._damaged.discard(key)
 
     def flush(self) -> None:
         """Wait, for a bounded time, for the writes under way."""
@@ -121,14 +129,18 @@ class DistantTier(Tier):
         super().__init__(number, store)
         self._writes: dict[Future[None], int] = {}  # with their sizes
         self._lock = threading.Lock()
+        self._is_connected = False
 
     def _read(self, name: str) -> bytes | None:
+        if not self._is_connected:
+            in_background(self.store.connect).result(CONNECTING_SECONDS)
+            self._is_connected = True
         size = in_background(self.store.size, name).result(ANSWER_SECONDS)
         return (
             None if size is None else in_background(self.store.read, name).result(_patience(size))
         )
 
-    def put(self, key: CacheKey, payload: bytes, *, replace: bool = True) -> None:
+    def put(self, key: CacheKey, payload: bytes) -> None:
         with self._lock:
             self._writes = {write: size for write, size in self._writes.items() if not write.done()}
             if len(self._writes) >= _MOST_WRITERS:
@@ -136,9 +148,7 @@ class DistantTier(Tier):
             if self._is_usable("write"):
                 put = super().put
                 with self._tolerating("write"):
-                    self._writes[in_background(lambda: put(key, payload, replace=replace))] = len(
-                        payload
-                    )
+                    self._writes[in_background(put, key, payload)] = len(payload)
 
     def _flush(self) -> None:
         writes, self._writes = self._writes, {}

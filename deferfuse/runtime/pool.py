@@ -161,14 +161,15 @@ class Pool:
             try:
                 compiled = None if payload is None else building.deserialize(payload, build.program)
             except Exception:
-                continue  # PjRt refuses it, so it is a miss, and is replaced
+                tier.note_damage(build.key)  # PjRt refuses it, so it is a miss, and is replaced
+                continue
             if payload is not None and compiled is not None:
                 build.outcome = f"found in tier {tier.number}"
                 counters.tier2_hits += tier.number == 2
                 counters.tier3_hits += tier.number == 3
                 for other in self.tiers:
                     if other is not tier:
-                        other.put(build.key, payload, replace=other.number < tier.number)
+                        other.put(build.key, payload)
                 return compiled
         return None
 

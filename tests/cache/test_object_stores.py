@@ -7,6 +7,7 @@ import pytest
 from gcp_storage_emulator.server import create_server
 from moto.server import ThreadedMotoServer
 
+from deferfuse.cache.remote import Remote
 from tests.cache.programs import counts, start
 from tests.support import run_python
 
@@ -75,3 +76,15 @@ def test_a_store_that_never_answers_costs_one_warning():
         process = start(tier3="s3://bucket/cache", AWS_ENDPOINT_URL=endpoint, **OFFLINE)
         assert counts(process)[0] > 0
     assert process.errors.count("CacheWarning:") == 1
+
+
+def test_gcs_needs_no_permission_to_list(gcs, monkeypatch):
+    root, variables = gcs
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    listings = []
+    monkeypatch.setattr("gcsfs.core.GCSFileSystem._list_objects", listings.append)
+    store = Remote(root)
+    assert store.size("entry") is None
+    store.write("entry", b"code")
+    assert (store.size("entry"), store.read("entry"), listings) == (4, b"code", [])

@@ -3,6 +3,7 @@ import os
 import platform
 import signal
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -26,6 +27,7 @@ KEY, OTHER_KEY = CacheKey(1, -2, 3), CacheKey(1, -2, 4)
 @pytest.fixture
 def run_with(monkeypatch):
     """Run one op as a new process with these tiers would, and return its compiles."""
+    on_device(1)  # starting the device sets the tiers
 
     def run(*shared):
         monkeypatch.setattr(runtime._pool, "tiers", list(shared))
@@ -159,6 +161,36 @@ def test_a_stuck_writer_costs_a_bounded_wait_and_a_killed_one_none(tmp_path, mon
             holder.send_signal(signal.SIGKILL)
     with Tier(2, folder).building(KEY):
         assert len(cache_warnings(recwarn)) == 1
+
+
+def test_a_long_compile_is_waited_for(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(tiers, "LOCK_SECONDS", 0.8)
+    builder, waiter = (Tier(2, PrivateFolder(tmp_path / "name", 2**30)) for _ in range(2))
+
+    def wait():
+        with waiter.building(KEY):
+            return waiter.get(KEY)
+
+    with builder.building(KEY):
+        found = tiers.in_background(wait)
+        time.sleep(2)
+        builder.put(KEY, b"code")
+    assert found.result(60) == b"code" and not cache_warnings(recwarn)
+
+
+def test_connecting_may_take_longer_than_an_answer(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(tiers, "ANSWER_SECONDS", 0.5)
+    Tier(3, folder := Folder(tmp_path, 2**30)).put(KEY, b"code")
+    monkeypatch.setattr(Folder, "connect", lambda _: time.sleep(1))
+    assert DistantTier(3, folder).get(KEY) == b"code" and not cache_warnings(recwarn)
+
+
+def test_of_hosts_that_miss_together_only_the_first_writes(tmp_path):
+    hosts = [Tier(3, Folder(tmp_path, 2**30)) for _ in range(3)]
+    assert not any(host.get(KEY) for host in hosts)
+    for number, host in enumerate(hosts):
+        host.put(KEY, b"of host %d" % number)
+    assert hosts[2].get(KEY) == b"of host 0"
 
 
 @pytest.mark.parametrize("flaw", ["owner", "writable", "link"])
