@@ -95,6 +95,17 @@ def local_rank() -> int | None:
     return int(text)
 
 
+def visible_gpus() -> list[str]:
+    """Nothing, unless the user or a launcher has chosen some."""
+    return [each for each in _text("CUDA_VISIBLE_DEVICES").split(",") if each.strip()]
+
+
+def is_a_process_for_each_chip() -> bool:
+    """Whether libtpu's own variables describe a slice so. Kubernetes's have one for each host."""
+    sizes = _text("TPU_CHIPS_PER_PROCESS_BOUNDS").replace(" ", "").split(",")
+    return is_set("TPU_PROCESS_ADDRESSES") and set(sizes) == {"1"}
+
+
 def launch_variables() -> dict[str, str]:
     """Those that are set of the variables that describe a job. Whoever uses one checks it."""
     names = (
@@ -110,11 +121,11 @@ def export(variables: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def overriding(variables: Mapping[str, str]) -> Iterator[None]:
-    """Like `defaults`, but these also replace what is set."""
+def overriding(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Like `defaults`, but these also replace what is set. None unsets."""
     hidden = {name: os.environ.pop(name) for name in variables if name in os.environ}
     try:
-        with defaults(variables):
+        with defaults({name: value for name, value in variables.items() if value is not None}):
             yield
     finally:
         os.environ.update(hidden)
@@ -191,11 +202,8 @@ def xla_flags() -> str:
 def prepare_gcsfs() -> dict[str, str]:
     """Keep gcsfs from sending usage reports, and return the options to open it with."""
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
-    if not _text("STORAGE_EMULATOR_HOST"):
-        return {}
-    # An emulator speaks no gRPC, and a search for credentials would ask a metadata server.
-    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    return {"token": "anon"}
+    # A search for credentials would ask a metadata server.
+    return {"token": "anon"} if _text("STORAGE_EMULATOR_HOST") else {}
 
 
 def keep_libtpu_offline() -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -56,6 +56,10 @@ class Backend:
         with jax_internals.without_libtpu_unless_asked():
             yield
 
+    def own_device(self, devices: Sequence[Any]) -> Any:
+        """There are several if the user's own JAX code has opened them."""
+        return devices[0]
+
     def prepare(self) -> None:
         """Called once, when it has been chosen and opened."""
 
@@ -65,6 +69,10 @@ class Backend:
     def identity(self) -> tuple[Any, ...]:
         """What decides, beside the chip's kind, whether an executable may be loaded here."""
         return (config.xla_flags().split(),)
+
+    def place(self, device: Any) -> tuple[Any, ...]:
+        """Where the device stands among others, if the compiler's code depends on that."""
+        return ()
 
     def take_kernels(self, shim: Any) -> None:
         """Called once, with the shim, which holds the kernels of the host's library."""

@@ -1,9 +1,29 @@
 """NVIDIA GPUs, through PjRt's CUDA plugin."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
+import jax
+
+from deferfuse import config
 from deferfuse.backends.base import Backend, Options
 from deferfuse.compat.jax_internals import xla_client
+from deferfuse.errors import ConfigurationError
+
+DEVICE_FILES = Path("/dev")
+
+
+def _own_gpu(count: int) -> int:
+    """A launcher that shows each process one GPU has chosen already."""
+    rank = config.local_rank() or 0
+    if 1 < count <= rank:
+        raise ConfigurationError(
+            f"LOCAL_RANK={rank}, but {count} GPUs are visible, and each process needs its own. "
+            f"Start at most {count} processes on this machine."
+        )
+    return rank if count > 1 else 0
 
 
 class CudaBackend(Backend):
@@ -11,6 +31,20 @@ class CudaBackend(Backend):
     cure = "It needs an NVIDIA GPU and the `cuda` extra."
     # XLA would share the tuning among all processes, and wait for those that never compile.
     options: ClassVar[Options] = {"xla_gpu_shard_autotuning": False}
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        count = len(config.visible_gpus() or list(DEVICE_FILES.glob("nvidia[0-9]*")))
+        is_open = jax.config.values["jax_cuda_visible_devices"] == "all"
+        if config.local_rank() is not None and count > 1 and is_open:
+            # Opening the other ranks' GPUs would take memory on each.
+            jax.config.update("jax_cuda_visible_devices", str(_own_gpu(count)))
+        # The client would take three quarters of the memory, and a process group's needs it too.
+        with super().starting(), config.defaults({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}):
+            yield
+
+    def own_device(self, devices: Sequence[Any]) -> Any:
+        return devices[_own_gpu(len(devices))]
 
     def join(self, own: Any, service: Any, host: str, rank: int, size: int) -> Any:
         options = {

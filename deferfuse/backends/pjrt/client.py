@@ -36,7 +36,7 @@ _adopted: Any = None
 def _open(chosen: Backend) -> tuple[Backend, Any]:
     with contextlib.nullcontext() if jax_internals.has_started() else chosen.starting():
         try:
-            return chosen, jax.local_devices(backend=chosen.name)[0]
+            return chosen, chosen.own_device(jax.local_devices(backend=chosen.name))
         except (RuntimeError, AssertionError) as error:
             raise DeviceUnavailableError(
                 f"The {chosen.name} platform is not available: {error}\n"
@@ -158,4 +158,6 @@ def describe_target() -> tuple[Any, ...]:
         jax.__version__,
         jaxlib.__version__,
         backend().identity(),
+        # A target is always a lone chip.
+        *(backend().place(chip) if _aim.get() is None else ()),
     )

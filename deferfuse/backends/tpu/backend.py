@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.metadata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,6 +13,7 @@ from deferfuse import config
 from deferfuse.backends.base import Backend, Options
 from deferfuse.backends.tpu import chips, slices, sparse_cores
 from deferfuse.compat.jax_internals import core, rule_of
+from deferfuse.errors import DeviceUnavailableError
 
 _OPTIONS: Options = {
     # It follows every path through the generator's rounds when random numbers feed a loop, as in
@@ -70,9 +71,23 @@ class TpuBackend(Backend):
     def starting(self) -> Iterator[None]:
         with (
             config.overriding(slices.libtpu_variables()),
-            chips.loading_libtpu(chips.variables_for_one_chip()),
+            config.overriding(chips.variables_for_one_chip()),
+            chips.loading_libtpu({}),
         ):
             yield
+
+    def own_device(self, devices: Sequence[Any]) -> Any:
+        if len(devices) > 1 and config.world_size() > 1 and not config.is_set(*config.CHOSEN_CHIPS):
+            raise DeviceUnavailableError(
+                f"JAX was used before the tpu device, and has opened {len(devices)} chips, which "
+                "the other ranks need. Make a tensor on the tpu device before the first JAX array."
+            )
+        return devices[0]
+
+    def place(self, device: Any) -> tuple[Any, ...]:
+        """Even `x + 1` compiles to other code on another chip of a slice."""
+        members = [(each.id, tuple(each.coords)) for each in device.client.devices()]
+        return (device.id, members) if len(members) > 1 else ()
 
     def why_unavailable(self) -> str:
         return chips.describe_holders() + self.cure

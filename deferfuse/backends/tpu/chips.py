@@ -12,14 +12,22 @@ from deferfuse import config
 from deferfuse.compat import jax_internals
 from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 
-PROCESSES = Path("/proc")
+PROCESSES, DEVICE_FILES = Path("/proc"), Path("/dev")
 
 _DEVICE_FILE = re.compile(r"/dev/(?:accel|vfio/)(\d+)")
 _JAX_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
 
 
+def _file_numbers() -> list[int]:
+    """In the order of the chips. Under vfio they are IOMMU groups, which need not start at 0."""
+    files = [*DEVICE_FILES.glob("accel[0-9]*")] or [*DEVICE_FILES.glob("vfio/[0-9]*")]
+    return sorted(int(each.name.removeprefix("accel")) for each in files)
+
+
 def count() -> int:
-    return int(jax_internals.tpu_chips()[0])
+    """A container sees the whole bus, but has the files of only its own chips."""
+    on_bus = int(jax_internals.tpu_chips()[0])
+    return min(on_bus, len(_file_numbers()) or on_bus)
 
 
 def with_jax_flag(flags: str) -> str:
@@ -49,15 +57,15 @@ def loading_libtpu(variables: Mapping[str, str]) -> Iterator[None]:
 
 def holders() -> dict[int, int]:
     """For each chip that is in use, the process that has it open, if we may see that process."""
-    found = {}
+    found, chips = {}, {number: chip for chip, number in enumerate(_file_numbers())}
     for folder in PROCESSES.glob("[0-9]*"):
         links = []
         with contextlib.suppress(OSError):
             links = list((folder / "fd").iterdir())
         for link in links:
             with contextlib.suppress(OSError):
-                if match := _DEVICE_FILE.fullmatch(os.readlink(link)):
-                    found[int(match[1])] = int(folder.name)
+                if (match := _DEVICE_FILE.fullmatch(os.readlink(link))) and int(match[1]) in chips:
+                    found[chips[int(match[1])]] = int(folder.name)
     return {chip: process for chip, process in found.items() if process != os.getpid()}
 
 
@@ -86,11 +94,16 @@ def own_chip() -> int:
     )
 
 
-def variables_for_one_chip() -> dict[str, str]:
-    """Defaults for libtpu. Left alone, it takes every chip, and waits for a slice's other hosts."""
+def variables_for_one_chip() -> dict[str, str | None]:
+    """Left alone, libtpu takes every chip, and waits for a slice's other hosts. None unsets."""
     if config.is_set(*config.CHOSEN_CHIPS):
         return {}
-    variables = {"TPU_VISIBLE_CHIPS": str(own_chip()), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
-    if config.is_set("TPU_PROCESS_ADDRESSES"):
-        return variables  # it is one of a slice's processes, whose bounds are set with that
-    return variables | {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    chip = {"TPU_VISIBLE_CHIPS": str(own_chip()), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    if config.is_a_process_for_each_chip():
+        return {**chip}
+    # libtpu has two names for each, and Kubernetes and Ray set the second for a whole host.
+    bounds = (
+        f"TPU_{each}{unit}_BOUNDS" for each in ("", "CHIPS_PER_") for unit in ("PROCESS", "HOST")
+    )
+    others = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "CLOUD_TPU_TASK_ID")
+    return {**chip, **dict.fromkeys(bounds, "1,1,1"), **dict.fromkeys(others)}

@@ -184,7 +184,8 @@ def attached_chips() -> tuple[int, str]:
     """The number of this machine's TPU devices, and their generation. It opens none of them."""
     if config.platform() not in (None, "tpu"):
         return 0, ""
+    from deferfuse.backends.tpu import chips
     from deferfuse.compat import jax_internals
 
-    count, generation = jax_internals.tpu_chips()
-    return count, generation.name if count else ""
+    count = chips.count()
+    return count, jax_internals.tpu_chips()[1].name if count else ""
