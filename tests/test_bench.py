@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 from bench import machine, measure, targets, workloads
 from bench.contenders import CONTENDERS

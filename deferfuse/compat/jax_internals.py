@@ -53,9 +53,10 @@ def result_handler(abstract: Any, sharding: Any) -> Any:
     return xla_client.array_result_handler(abstract, sharding, committed=True, **_UNCHECKED)
 
 
-def to_numpy(buffer: Any) -> np.ndarray:
-    """`np.asarray` would keep a host copy alive for as long as the buffer."""
-    return buffer._single_device_array_to_np_array_did_copy()[0]
+def to_numpy(buffer: Any, is_prefetched: bool = False) -> np.ndarray:
+    """An array keeps its host copy for as long as it lives, so a twin that soon dies is read."""
+    twin = buffer if is_prefetched else buffer.clone()
+    return twin._single_device_array_to_np_array_did_copy()[0]
 
 
 def compile_options(devices: Sequence[Any], options: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from deferfuse.backends.pjrt import client
 from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Region
-from deferfuse.record import startup
+from deferfuse.record import native, startup
 from deferfuse.record.frontend import pending_programs
 from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.building import options_key
@@ -45,7 +45,8 @@ class Survey:
             graph = self._graph_of(recipe)
             graph.launches += 1
             read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
-            others = runtime.bytes_held({*read, *region.dropped})
+            # Weights that `to_empty` made take no memory here, but will once they are loaded.
+            others = runtime.bytes_held({*read, *region.dropped}) + native.shim.unwritten_bytes()
             graph.other_bytes = max(graph.other_bytes, others)
 
     def see_what_is_left(self) -> None:
@@ -55,7 +56,8 @@ class Survey:
                 self._graph_of(recipe)
         for program in pending_programs(()):
             key = key_of(program, options_key())
-            self.graphs.setdefault(key, SurveyedGraph(key, program))
+            graph = SurveyedGraph(key, program, other_bytes=native.shim.unwritten_bytes())
+            self.graphs.setdefault(key, graph)
 
 
 @contextlib.contextmanager

@@ -205,7 +205,7 @@ class Runtime:
 
     def prefetch(self, identity: int) -> None:
         if (buffer := self._values.buffers.get(identity)) is not None:
-            buffer.copy_to_host_async()
+            buffers.prefetch(buffer)
 
     def release(self, take: Callable[[], Collection[int]]) -> None:
         """Free the values that a tape has let go of, unless a queued region may still read them."""

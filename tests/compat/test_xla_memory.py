@@ -1,4 +1,4 @@
-"""XLA's CPU client still takes its memory through the calls that are redirected."""
+"""XLA's CPU client still holds and gives back memory as `compat` expects."""
 
 from tests.support import run_python
 
@@ -19,3 +19,24 @@ def test_a_large_block_is_reused_until_the_cache_is_emptied():
     faults, given_back = map(float, run_python(code, DEFERFUSE_PLATFORM="cpu").output.split())
     # Even in huge pages, each new block would take 32 faults.
     assert faults < 32 and given_back > 0.9
+
+
+def test_a_download_leaves_no_copy_on_the_host():
+    """Only an array of int4 is copied by the CPU client, as every array is by an accelerator's."""
+    code = """
+        import ml_dtypes, numpy, jax, time
+        from bench.worker import resident_bytes
+        from deferfuse.backends.pjrt import buffers
+
+        def settled():
+            for _ in range(10):
+                time.sleep(0.05)
+                buffers.upload(numpy.ones(1))  # JAX frees what its threads are done with at a call
+            return resident_bytes("VmRSS")
+
+        buffer = jax.device_put(numpy.ones(2**26, ml_dtypes.int4)).block_until_ready()
+        before = settled()
+        assert buffers.download(buffer)[-1] == 1
+        print((settled() - before) / 2**26)
+    """
+    assert abs(float(run_python(code, DEFERFUSE_PLATFORM="cpu").output)) < 0.25

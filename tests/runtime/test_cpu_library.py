@@ -1,4 +1,4 @@
-"""The CPU platform's calls into the host's library, at sizes that leave partial blocks and parts."""
+"""The CPU platform's calls into the host's library, at sizes that leave partial blocks."""
 
 import random
 

@@ -18,7 +18,14 @@ from deferfuse import config
 from deferfuse.backends.base import Backend, Options
 from deferfuse.backends.cpu import convolutions, groups, library, lines, products, sums
 from deferfuse.compat import xla_memory
-from deferfuse.compat.jax_internals import hlo, mlir, pjrt, ragged_dot_general_p, rule_of, xla_client
+from deferfuse.compat.jax_internals import (
+    hlo,
+    mlir,
+    pjrt,
+    ragged_dot_general_p,
+    rule_of,
+    xla_client,
+)
 from deferfuse.compat.torch_internals import onednn_dtypes
 
 _OPTIONS: Options = {

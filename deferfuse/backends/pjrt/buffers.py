@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -86,13 +87,22 @@ def borrow(address: int, kind: ArrayType) -> Buffer:
     return upload(array_at(None, address, kind)) if view is None else view
 
 
+_prefetched: WeakValueDictionary[int, Buffer] = WeakValueDictionary()
+
+
+def prefetch(buffer: Buffer) -> None:
+    """Start a download. The buffer keeps that copy, so it should be one that is soon dropped."""
+    buffer.copy_to_host_async()
+    _prefetched[id(buffer)] = buffer
+
+
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
     if spans.enabled:
         with spans.span("wait"):
             buffer.block_until_ready()
     with spans.span("transfer_to_host"):
-        return np.asarray(jax_internals.to_numpy(buffer), order="C")
+        return np.asarray(jax_internals.to_numpy(buffer, id(buffer) in _prefetched), order="C")
 
 
 def is_ready(buffer: Buffer) -> bool:

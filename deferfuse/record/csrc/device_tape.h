@@ -64,6 +64,16 @@ struct DeviceTape final : Tape {
     return nullptr;
   }
 
+  // Of the storages that nothing has written, which have no buffer.
+  static int64_t unwritten_bytes() {
+    std::lock_guard guard(ring_lock);
+    auto bytes = [](const Cell* cell) { return cell->value == 0 && cell->pending < 0 ? cell->bytes : 0; };
+    int64_t total = 0;
+    for (DeviceCell* cell = ring.next; cell != &ring; cell = cell->next) total += bytes(cell);
+    for (DeviceCell* cell = dead.load(std::memory_order_acquire); cell != nullptr; cell = cell->next_dead) total -= bytes(cell);
+    return total;
+  }
+
   // Storage deleters run on any thread, perhaps under the lock, so they only queue the cell.
   static void bury(DeviceCell* cell) {
     cell->next_dead = dead.load(std::memory_order_relaxed);

@@ -245,6 +245,7 @@ void bind_device_tape(py::module_& module) {
       });
   module.attr("first_tape") = py::cast(&first_tape, py::return_value_policy::reference);
   module.def("own_tape", own_tape, py::return_value_policy::reference);
+  module.def("unwritten_bytes", DeviceTape::unwritten_bytes);
   module.def("find_own_tape", find_own_tape, py::return_value_policy::reference);
 }
 
