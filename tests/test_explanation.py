@@ -191,3 +191,10 @@ def test_the_page_draws_padded_and_compiled_graphs(tmp_path):
     deferfuse.explain().save(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "padded to serve sizes" in page and "an event was timed" in page
+
+
+def test_an_op_is_compared_with_its_out_form(fused):
+    x, out = on_device(2, 13), on_device(2, 13)
+    first = torch.mul(x, 2, out=out).erf().cpu()
+    second = (x * 2).erf().cpu()
+    torch.testing.assert_close([first, second], [(x.cpu() * 2).erf()] * 2)

@@ -168,7 +168,7 @@ def _sources(program: Program) -> dict[int, tuple[str, int, int]]:
 def _between_operands(old: Program, new: Program) -> Difference | None:
     earlier, later = _sources(old), _sources(new)
     for first, second in zip(old.nodes, new.nodes, strict=True):
-        # Spare operands come last, and a program keeps them only where the op can fail.
+        # An `out=` form is the same op, with the old value as one more operand.
         for operands in zip(first.operands, second.operands, strict=False):
             before, after = earlier.get(operands[0]), later.get(operands[1])
             if before != after:
