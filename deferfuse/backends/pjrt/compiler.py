@@ -17,6 +17,7 @@ Module = Any
 
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 _consume = pjrt.ExecuteResults.consume_with_handlers
+_disassemble = pjrt.ExecuteResults.disassemble_into_single_device_arrays
 
 
 def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
@@ -81,8 +82,8 @@ def _placement(options: Options, ranks: Sequence[int]) -> tuple[Any, Any]:
 class Executable:
     """A loaded program. One with collectives is loaded for the devices of their `ranks`."""
 
-    def __init__(self, loaded: Any, results: Sequence[ArrayType]) -> None:
-        self.loaded = loaded
+    def __init__(self, loaded: Any, results: Sequence[ArrayType], is_shared: bool) -> None:
+        self.loaded, self._is_shared = loaded, is_shared
         self.has_run = False  # to its end, as far as anyone has waited to see
         self._execute = loaded.execute_sharded
         memory = loaded.get_compiled_memory_stats()
@@ -101,7 +102,8 @@ class Executable:
         ranks: Sequence[int] = (),
     ) -> "Executable":
         backend = client.device().client
-        return cls(backend.compile_and_load(module, *_placement(options, ranks)), results)
+        loaded = backend.compile_and_load(module, *_placement(options, ranks))
+        return cls(loaded, results, len(ranks) > 1)
 
     @classmethod
     def deserialize(
@@ -110,7 +112,8 @@ class Executable:
         if b"lapack_" in data or b"hybrid_" in data:
             jax_internals.bind_lapack()
         backend = client.device().client
-        return cls(backend.deserialize_executable(data, *_placement(options, ranks)), results)
+        loaded = backend.deserialize_executable(data, *_placement(options, ranks))
+        return cls(loaded, results, len(ranks) > 1)
 
     def serialize(self) -> bytes:
         return bytes(self.loaded.serialize())
@@ -122,7 +125,10 @@ class Executable:
 
         The launch and the store are one C call. Ctrl-C between them would lose donated values.
         """
-        results = chain.from_iterable(
-            map(_consume, map(self._execute, (arguments,)), self._handlers)
-        )
+        launched = map(self._execute, (arguments,))
+        if self._is_shared:
+            # A handler's array would still count the other ranks' devices, and could not be cloned.
+            results = chain.from_iterable(chain.from_iterable(map(_disassemble, launched)))
+        else:
+            results = chain.from_iterable(map(_consume, launched, self._handlers))
         table.update(zip(ids, results))  # noqa: B905
