@@ -55,7 +55,8 @@ def result_handler(abstract: Any, sharding: Any) -> Any:
 
 def to_numpy(buffer: Any, is_prefetched: bool = False) -> np.ndarray:
     """An array keeps its host copy for as long as it lives, so a twin that soon dies is read."""
-    twin = buffer if is_prefetched else buffer.clone()
+    # Cloning a deleted array is a crash, where reading it is an error.
+    twin = buffer if is_prefetched or buffer.is_deleted() else buffer.clone()
     return twin._single_device_array_to_np_array_did_copy()[0]
 
 

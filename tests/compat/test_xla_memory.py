@@ -1,5 +1,9 @@
 """XLA's CPU client still holds and gives back memory as `compat` expects."""
 
+import numpy as np
+import pytest
+
+from deferfuse.backends.pjrt import buffers
 from tests.support import run_python
 
 
@@ -40,3 +44,9 @@ def test_a_download_leaves_no_copy_on_the_host():
         print((settled() - before) / 2**26)
     """
     assert abs(float(run_python(code, DEFERFUSE_PLATFORM="cpu").output)) < 0.25
+
+
+def test_a_download_of_a_deleted_buffer_is_an_error():
+    (buffer := buffers.upload(np.ones(3))).delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        buffers.download(buffer)
