@@ -35,7 +35,7 @@ def follows_the_cpu(training, rtol=1e-3):
         losses.append(loss)
         compiles.append(deferfuse.stats().compiles)
     assert_close(losses, cpu_losses(), rtol=rtol, atol=0)
-    assert compiles[2] == compiles[-1], compiles
+    assert compiles[2] == compiles[-1], f"{compiles}\n{deferfuse.explain()}"
     assert deferfuse.stats().launches > STEPS
 
 

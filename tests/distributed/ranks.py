@@ -13,12 +13,14 @@ A *program* is a module whose `check_*` functions every rank runs in order, and 
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import traceback
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -30,6 +32,7 @@ import torch
 import torch.distributed as dist
 
 import deferfuse
+from deferfuse.cache.tiers import tier2_root
 
 ROOT = Path(__file__).parent.parent.parent
 _OWN_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -142,6 +145,8 @@ def run_checks(namespace, start=init):
 
     The ranks may be out of step after a failure, so it ends them unless TEST_KEEP_GOING is set.
     """
+    from tests.support import forget_history  # it imports JAX, which some ranks must not
+
     start()
     only = os.environ.get("TEST_ONLY", "").split()
     for name in [name for name in namespace if name.startswith("check_")]:
@@ -149,6 +154,7 @@ def run_checks(namespace, start=init):
             continue
         torch.manual_seed(0)
         deferfuse.reset_stats()
+        forget_history()
         try:
             namespace[name]()
             assert not deferfuse.stats().fallbacks
@@ -179,7 +185,13 @@ class Outcome:
 
 
 def run_program(program, size, launcher=spawn, only=(), **variables):
-    ended = launcher(size, "-m", program.__name__, **{"TEST_ONLY": " ".join(only), **variables})
+    # What an earlier run left in the shared cache would hide a compile that comes too late.
+    name = f"test-{uuid.uuid4().hex}"
+    own = {"TEST_ONLY": " ".join(only), "TORCH_TPU_TIER2_COMPILATION_CACHE": name}
+    try:
+        ended = launcher(size, "-m", program.__name__, **own | variables)
+    finally:
+        shutil.rmtree(tier2_root() / name, ignore_errors=True)
     return Outcome(size, ended if isinstance(ended, list) else [ended])
 
 
