@@ -52,6 +52,11 @@ def _on_device(mode: str, workload: str, platform: str, **setting: Any) -> Runne
     )
 
 
+def _with_excess_precision(workload: str, platform: str) -> Runner:
+    torch.tpu.allow_excess_precision = True
+    return _on_device("DEFER_AND_FUSE", workload, platform)
+
+
 def _in_block(workload: str, platform: str) -> Runner:
     import deferfuse
 
@@ -133,6 +138,7 @@ CONTENDERS = {
     "fused": Contender(
         "DeferAndFuse", partial(_on_device, "DEFER_AND_FUSE"), is_deferfuse=True, has_cache=True
     ),
+    "excess": Contender("With excess precision", _with_excess_precision, is_deferfuse=True),
     "backend": Contender(
         'torch.compile(backend="tpu")',
         partial(_on_device, "DEFER_AND_FUSE", **_BACKEND),

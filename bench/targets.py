@@ -89,6 +89,9 @@ def judge(results: Results, platform: str) -> list[Verdict]:
     verdicts = [*_of_programs(results), *_of_microbenchmarks(results, platform == "cpu")]
     for name in results:
         verdicts += ratio("speed against PyTorch/XLA", name, "xla", "fused", at_least=3)
+    if costs := speed(results, results, "excess", "fused"):
+        text = "Time against excess precision: geometric mean"
+        verdicts.append(Verdict(text, statistics.geometric_mean(costs), at_most=1.05))
     starts = [
         verdict.ratio
         for name in results
