@@ -50,7 +50,8 @@ class Worker:
         times = returned - start, time.perf_counter() - start
         if is_checked:
             values = self.runner.read(result).ravel()
-            self.samples.append(values[:: max(1, values.size // _SAMPLE)].tolist())
+            # An even step could keep to the first column.
+            self.samples.append(values[:: values.size // _SAMPLE | 1].tolist())
         return times
 
     def first(self) -> dict[str, Any]:
