@@ -185,3 +185,5 @@ PROGRAMS = {
     "encoder": Workload("Encoder inference", encoder_inference),
     "generate": Workload("generate, new prompt lengths", generation, warm_up=24),
 }
+# On a processor without instructions for it, native eager is so slow that it would carry a mean.
+WITHOUT_BFLOAT16 = [name for name in PROGRAMS if name != "bfloat16"]

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from bench.contenders import CONTENDERS
 from bench.measure import Result
-from bench.programs import PROGRAMS
+from bench.programs import PROGRAMS, WITHOUT_BFLOAT16
 from bench.targets import Results, Verdict, speed
 from bench.workloads import MICROBENCHMARKS, WORKLOADS
 
@@ -76,8 +76,7 @@ def mean_table(results: Results) -> str:
     """Each contender's speed against native eager, over the workloads of each kind that it ran."""
     groups = {
         "Whole programs": [*PROGRAMS],
-        # Without instructions for it, native eager is so slow that this one would carry the mean.
-        "Without bfloat16": [name for name in PROGRAMS if name != "bfloat16"],
+        "Without bfloat16": WITHOUT_BFLOAT16,
         "Microbenchmarks": [*MICROBENCHMARKS],
     }
     lines = [heading(("Geometric mean", *groups))]

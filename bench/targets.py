@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bench.measure import Result
-from bench.programs import PROGRAMS
+from bench.programs import PROGRAMS, WITHOUT_BFLOAT16
 from bench.workloads import MICROBENCHMARKS, WORKLOADS
 
 Results = dict[str, dict[str, Result]]
@@ -57,6 +57,8 @@ def _summary(text: str, speeds: list[float], mean: float, least: float) -> Itera
 def _of_programs(results: Results) -> Iterator[Verdict]:
     ratio, speeds = partial(_ratio, results), partial(speed, results, PROGRAMS, "fused")
     yield from _summary("Whole programs against native eager", speeds("native"), 1.4, 0.9)
+    if len(others := speed(results, WITHOUT_BFLOAT16, "fused", "native")) > 1:
+        yield Verdict("The same mean without bfloat16", statistics.geometric_mean(others), 1.4)
     yield from _summary("Whole programs against Strict", speeds("strict"), 1.5, 1)
     yield from ratio("speed against native eager", "deep", "native", "fused", at_least=2.2)
     yield from ratio("speed against torch.compile", "deep", "compile", "fused", at_least=1)
