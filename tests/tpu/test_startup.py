@@ -109,3 +109,8 @@ def test_a_forked_child_gets_an_error_and_exit_is_clean_with_work_under_way():
         cycle.append(cycle)
     """
     assert run_python(code, TORCH_TPU_DEFER_AND_FUSE=1).output.split() == ["True"] * 3 + ["90000.0"]
+
+
+def test_a_factory_that_allocates_nothing_first_may_be_the_first_use():
+    code = "import torch; print(torch.tril_indices(2, 2, device='tpu').tolist())"
+    assert run_python(code).output == "[[0, 1, 1], [0, 0, 1]]\n"

@@ -76,6 +76,7 @@ struct NamedKernel final : c10::OperatorKernel {
 };
 
 inline void fallback_kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  ensure_active();  // a factory may be the first use, and describing it calls Python
   record_on_device(operator_for(handle.schema()), handle.schema(), *stack);
 }
 
