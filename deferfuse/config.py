@@ -18,6 +18,9 @@ EXCESS_PRECISION = "xla_allow_excess_precision"
 BACKEND_NAME = "tpu_dist"
 PLATFORMS = ("tpu", "cuda", "cpu")
 CHOSEN_CHIPS = ("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")
+# libtpu has two names for each, and Kubernetes and Ray set the second for a whole host.
+SLICE_BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")
+CHIP_BOUNDS = ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 _FALSE = ("0", "false", "f", "no", "n", "off")
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}

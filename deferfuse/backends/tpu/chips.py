@@ -101,9 +101,6 @@ def variables_for_one_chip() -> dict[str, str | None]:
     chip = {"TPU_VISIBLE_CHIPS": str(own_chip()), "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     if config.is_a_process_for_each_chip():
         return {**chip}
-    # libtpu has two names for each, and Kubernetes and Ray set the second for a whole host.
-    bounds = (
-        f"TPU_{each}{unit}_BOUNDS" for each in ("", "CHIPS_PER_") for unit in ("PROCESS", "HOST")
-    )
+    bounds = (*config.SLICE_BOUNDS, *config.CHIP_BOUNDS)
     others = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "CLOUD_TPU_TASK_ID")
     return {**chip, **dict.fromkeys(bounds, "1,1,1"), **dict.fromkeys(others)}

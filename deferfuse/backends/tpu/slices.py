@@ -173,9 +173,8 @@ def libtpu_variables() -> dict[str, str]:
         "CLOUD_TPU_TASK_ID": str(rank),
         "TPU_PROCESS_ADDRESSES": ",".join(found.addresses),
         "TPU_PROCESS_PORT": found.addresses[rank].rpartition(":")[2],
-        # libtpu has two names for each, and Kubernetes and Ray set the second for a whole host.
-        **dict.fromkeys(["TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"], bounds),
-        **dict.fromkeys(["TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"], one),
+        **dict.fromkeys(config.SLICE_BOUNDS, bounds),
+        **dict.fromkeys(config.CHIP_BOUNDS, one),
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
 
