@@ -1,5 +1,5 @@
 // Float32 products, as panels for oneDNN's micro-kernel. Its whole `matmul` takes 20 microseconds
-// to start, and MKL runs at less than half its speed on processors that are not Intel's.
+// to start, and MKL runs at less than half its speed on AMD's processors that have AVX-512.
 // Each thread keeps the micro-kernels that it has used: 20 KiB each, and a few for each shape.
 #pragma once
 
