@@ -20,7 +20,8 @@ CHECKS = ("values", "gradients", "inplace", "out", "noncontiguous", "errors")
 # Run only when asked for.
 OTHER_CHECKS = ("transposed",)
 _LEAVE_THE_DEVICE = {"cpu", "to"}
-_CRASH_ON_STRIDED_OUT = {"lu_unpack", "linalg.lu"}  # on the CPU
+# The CPU's own kernels write out of bounds.
+_CRASH_ON_STRIDED_OUT = {"lu_unpack", "linalg.lu", "triu", "tril"}
 
 
 @dataclass(frozen=True)
