@@ -37,7 +37,7 @@ sweep: $(VENV)/.test
 	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
 	$(BIN)/python -m tests.fuzzing
 	$(BIN)/python -m tests.lowerings
-	$(BIN)/python -m tests.models.for_tpu
+	$(BIN)/python -m tests.models.for_targets
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m tests.models --pretrained
 

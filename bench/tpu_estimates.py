@@ -8,7 +8,7 @@ import torch
 from bench.report import heading, row
 from bench.setting import Setting
 from bench.workloads import WORKLOADS
-from deferfuse.backends.tpu.targets import TARGETS
+from deferfuse.backends.offline.targets import TARGETS
 from deferfuse.cli.check import findings
 from deferfuse.diagnostics.survey import surveying
 
@@ -24,7 +24,7 @@ def estimate(name: str, mode: torch.tpu.EagerMode, target: str) -> tuple[int, in
         step = WORKLOADS[name].make(Setting("tpu"))
         step()
         torch.tpu.synchronize()
-        with surveying() as survey:
+        with surveying(target) as survey:
             result = step()
             torch.tpu.synchronize()
         del result
@@ -43,7 +43,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    print(f"Estimates by the TPU compiler for {options.target}, as Strict / DeferAndFuse.\n")
+    print(f"Estimates by the compiler for {options.target}, as Strict / DeferAndFuse.\n")
     print(heading(["Workload", "Launches", "MiB moved", "Ratio", "Peak HBM, MiB", "Ratio"]))
     for name in options.workloads or QUICK:
         launches, *sizes = zip(

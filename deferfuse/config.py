@@ -198,8 +198,12 @@ def user_cache_folder() -> Path:
     return Path(_text("XDG_CACHE_HOME") or "~/.cache").expanduser() / "deferfuse"
 
 
+def libtpu_flags() -> str:
+    return _text("LIBTPU_INIT_ARGS")
+
+
 def xla_flags() -> str:
-    return _text("XLA_FLAGS") + " " + _text("LIBTPU_INIT_ARGS")
+    return f"{_text('XLA_FLAGS')} {libtpu_flags()}"
 
 
 def prepare_gcsfs() -> dict[str, str]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.backends.tpu.targets import has_libtpu
+from deferfuse.backends.offline.targets import has_libtpu
 from deferfuse.frontends.device import registration
 from deferfuse.runtime.runtime import runtime
 from tests.support import forget_history

@@ -9,7 +9,7 @@ import torch
 from deferfuse.backends.pjrt import client
 from deferfuse.backends.tpu import chips
 from deferfuse.config import keep_libtpu_offline
-from deferfuse.diagnostics.survey import planning_for_a_tpu
+from deferfuse.diagnostics.survey import planning_for
 
 
 def pytest_addoption(parser):
@@ -25,7 +25,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def platform_of_the_suite(request):
     rehearses = request.config.getoption("--plan-for-tpu")
-    with planning_for_a_tpu() if rehearses else contextlib.nullcontext():
+    with planning_for("v6e") if rehearses else contextlib.nullcontext():
         if client.backend().name == "tpu":
             # This process holds the chip, perhaps the only one, so those that tests start cannot.
             os.environ["DEFERFUSE_PLATFORM"] = "cpu"

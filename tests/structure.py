@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "deferfuse"
 MOST_FILES = 21
 PLATFORMS = {"cpu", "cuda", "tpu"}
 # These are run by path in a process that must not import torch, and so cannot import compat/.
-MAY_USE_PRIVATE_NAMES = ("compat", "backends.tpu.worker", "distributed.coordinator")
+MAY_USE_PRIVATE_NAMES = ("compat", "backends.offline.worker", "distributed.coordinator")
 MAY_COMPARE_PLATFORMS = ("backends", "compat", "config")
 # Documented parts of Python, despite the underscore.
 PUBLIC_IN_PYTHON = {"_replace", "_asdict", "_fields", "_exit", "_getframe"}

@@ -32,7 +32,7 @@ FOR_A_TPU = {
     "bench.tpu_estimates chain": "Large elementwise chain",
     "bench.attention_memory": "MiB",
     "tests.lowerings add --dtypes float32 --samples 1 --again": "| float32 |",
-    "tests.models.for_tpu qwen2": "1 of 1 compile",
+    "tests.models.for_targets qwen2": "1 of 1 compile",
 }
 
 

@@ -39,6 +39,10 @@ class Backend:
     joins_small_tensors: ClassVar[bool] = False
     # Whether it compiles Pallas kernels. Elsewhere they are interpreted.
     has_mosaic: ClassVar[bool] = False
+    # What `torch.use_deterministic_algorithms(True)` adds to the options.
+    deterministic_options: ClassVar[Options] = {}
+    # Its compiler wants a module for all the slice's chips, even if a collective joins only some.
+    spans_slice: ClassVar[bool] = False
     # JAX's name for the cores that a pinned stream's ops are kept on.
     cores: ClassVar[Mapping[str, str]] = {}
 
@@ -53,7 +57,9 @@ class Backend:
         if jax_internals.tpu_chips()[0] and not config.is_set("JAX_PLATFORMS"):
             # Beside a chip JAX insists on it, and would take it or fail for want of it.
             jax.config.update("jax_platforms", ",".join(dict.fromkeys([self.name, "cpu"])))
-        with jax_internals.without_libtpu_unless_asked():
+        # The `cuda-compiler` extra has JAX's GPU plugin, which would log that it lacks cuDNN.
+        quiet = {} if jax_internals.has_nvidia_gpu() else {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+        with jax_internals.without_libtpu_unless_asked(), config.defaults(quiet):
             yield
 
     def own_device(self, devices: Sequence[Any]) -> Any:
@@ -79,6 +85,12 @@ class Backend:
 
     def give_back_memory(self) -> None:
         """Free what is only kept for later launches."""
+
+    def has_cudnn_attention(self, device: Any) -> bool:
+        return False
+
+    def finish(self, module: Any) -> None:
+        """Edit any module that has been lowered."""
 
     def call_library(self, module: Any) -> None:
         """Edit a module that is about to be compiled here."""

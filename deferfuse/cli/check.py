@@ -20,7 +20,7 @@ DEFAULT_TIMEOUT = 1800.0
 
 
 def target(text: str) -> str:
-    from deferfuse.backends.tpu import targets
+    from deferfuse.backends.offline import targets
 
     try:
         return targets.check_name(text)
@@ -176,17 +176,17 @@ def _tier3() -> Tier:
 
 
 def run(options: argparse.Namespace) -> int:
-    from deferfuse.backends.tpu import targets
+    from deferfuse.backends.offline import targets
 
     script = scripts.find(options.script)
-    targets.require_libtpu()
+    targets.require_compiler(options.target)
     tier = _tier3() if options.write_cache else None
     from deferfuse.diagnostics.survey import surveying
 
     quiet = _output_to_stderr() if options.json else contextlib.nullcontext()
     # While the script's variables live, so do the ops that they are waiting for.
     variables: dict[str, Any] = {}
-    with quiet, surveying() as survey:
+    with quiet, surveying(options.target) as survey:
         status = scripts.run(script, options.arguments, variables)
     variables.clear()
     found = findings(options.target, survey, options.timeout, tier) | {"script_status": status}

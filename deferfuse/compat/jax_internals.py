@@ -79,10 +79,10 @@ def bind_lapack() -> None:
     _lapack.initialize()
 
 
-def lower_with(traced: Any, rules: Any) -> Any:
+def lower_with(traced: Any, platform: str, rules: Any) -> Any:
     """Lower with these rules in place of JAX's own, which stay as they are for everyone else."""
     parameters = mlir.LoweringParameters(override_lowering_rules=rules) if rules else None
-    return traced.lower(_private_parameters=parameters)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)
 
 
 def rule_of(primitive: Any, platform: str) -> Any:

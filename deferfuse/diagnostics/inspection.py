@@ -73,15 +73,15 @@ def stablehlo(*tensors: torch.Tensor) -> str:
 
 
 def compile_for(target: str, *tensors: torch.Tensor) -> "TargetReport":
-    """Compile what is pending for `tensors`, or for all, for a TPU that need not be here.
+    """Compile what is pending for `tensors`, or for all, for a chip that need not be here.
 
     Nothing runs, and the ops stay pending. A graph that the compiler refuses raises CompileError.
     """
-    from deferfuse.backends.tpu import targets
+    from deferfuse.backends.offline import targets
 
     target = targets.check_name(target)
     _require_tensors("compile_for", tensors)
-    targets.require_libtpu()
+    targets.require_compiler(target)
     startup.start()
     from deferfuse.diagnostics import target_reports
     from deferfuse.record.frontend import pending_programs

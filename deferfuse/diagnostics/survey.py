@@ -1,4 +1,4 @@
-"""Gathers the graphs that code would launch on a TPU, while it runs on the local platform."""
+"""Gathers the graphs that code would launch on a target, while it runs on the local platform."""
 
 import contextlib
 from collections import Counter
@@ -60,26 +60,29 @@ class Survey:
             self.graphs.setdefault(key, graph)
 
 
-@contextlib.contextmanager
-def planning_for_a_tpu() -> Iterator[None]:
-    """Every thread's ops fall back where a TPU's would."""
-    # The device is not started here, since a script may yet set the variables that it reads.
-    is_outermost = not client.plan_for_a_tpu(True)
-    if is_outermost:
+def _plan_for(target: str | None) -> None:
+    if target != client.planned_target():
+        client.plan_for(target)
         Recorder.forget_signatures()
+
+
+@contextlib.contextmanager
+def planning_for(target: str) -> Iterator[None]:
+    """Every thread's ops fall back where the target's would."""
+    # The device is not started here, since a script may yet set the variables that it reads.
+    earlier = client.planned_target()
+    _plan_for(target)
     try:
         yield
     finally:
-        if is_outermost:
-            client.plan_for_a_tpu(False)
-            Recorder.forget_signatures()
+        _plan_for(earlier)
 
 
 @contextlib.contextmanager
-def surveying() -> Iterator[Survey]:
+def surveying(target: str) -> Iterator[Survey]:
     """The survey is complete when the block ends."""
     survey, earlier = Survey(), Counter(journal.all_fallbacks)
-    with planning_for_a_tpu():
+    with planning_for(target):
         runtime.observe(survey.see)
         try:
             yield survey

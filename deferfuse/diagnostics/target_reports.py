@@ -1,4 +1,4 @@
-"""Asks the TPU compiler about a program, and finds the op to blame when it says no."""
+"""Asks a target's compiler about a program, and finds the op to blame when it says no."""
 
 import math
 from collections import Counter
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from deferfuse.backends.pjrt import client, compiler
-from deferfuse.backends.tpu import offline
+from deferfuse.backends.offline import compiling
+from deferfuse.backends.pjrt import client, cluster, compiler
 from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.errors import CompileError
 from deferfuse.graph.program import Program
@@ -20,7 +20,7 @@ from deferfuse.runtime import building
 
 @dataclass(frozen=True)
 class Outcome:
-    answer: offline.Answer
+    answer: compiling.Answer
     stablehlo: str = ""
     checks: Sequence[Check] = ()
 
@@ -31,7 +31,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class TargetReport:
-    """What `compile_for` found. The figures are the TPU compiler's estimates."""
+    """What `compile_for` found. The figures are the compiler's estimates."""
 
     target: str
     fits: bool
@@ -61,16 +61,16 @@ def key_on(target: str, program: Program, local: CacheKey) -> CacheKey:
 def judge(
     target: str, program: Program, wanted: tuple[str, ...] = (), limit: float = math.inf
 ) -> Outcome:
-    """`wanted` and `limit` are as for `offline.compile_apart`, and it may name "stablehlo" too."""
+    """`wanted` and `limit` are as for `compiling.compile_apart`, and it may name "stablehlo" too."""
     with client.aiming_at(target):
         try:
             module, checks = building.lower(program)
         except Exception as error:
             cause = error.__cause__ if isinstance(error, CompileError) else None
-            return Outcome(offline.Answer(error=str(cause or error)))
+            return Outcome(compiling.Answer(error=str(cause or error)))
         options = compiler.options_with(program.options)
-        replicas = max(len(program.ranks), 1)
-        answer = offline.compile_apart(target, module, options, wanted, limit, replicas)
+        replicas = max(len(cluster.replicas_of(program.ranks).ranks), 1)
+        answer = compiling.compile_apart(target, module, options, wanted, limit, replicas)
     if answer.out_of_hbm and not answer.hbm_bytes:
         sizes = [each.nbytes for each in (*program.inputs.values(), *program.outputs.values())]
         answer = replace(answer, hbm_bytes=max(sum(sizes), capacity(target) + 1))
@@ -141,7 +141,7 @@ def report(target: str, programs: Sequence[Program]) -> TargetReport:
     outcomes, problem = [], None
     for program in programs:
         for declined, run in groupby(
-            program.nodes, lambda node: falls_back_on(client.TPU, node.plan)
+            program.nodes, lambda node: falls_back_on(client.backend_of(target), node.plan)
         ):
             if declined:
                 fallbacks.update(f"aten::{node.plan.name}" for node in run)

@@ -212,7 +212,7 @@ class Agreement:
         known.terms = terms if own == terms else own
         self._terms.put(known.sequence, known.terms or own, len(graph.nodes) + 16)
         # The CPU cannot reduce in place, so a donation would only add a copy.
-        donates = len(graph.nodes) > 1 or not client.backend().is_host
+        donates = len(graph.nodes) > 1 or not client.planning_backend().is_host
         donors = _overwritten(graph) if donates else ()
         program = analyze(graph.nodes, own.outputs, donors, own.offsets)
         known.recipe = Recipe(region, graph, replace(program, options=options.chosen))

@@ -7,9 +7,10 @@ from functools import cache
 import torch
 
 from deferfuse import ops, spans
-from deferfuse.backends.pjrt import client, compiler
+from deferfuse.backends.pjrt import client, cluster, compiler
 from deferfuse.backends.pjrt.buffers import is_out_of_memory
 from deferfuse.backends.pjrt.compiler import Executable
+from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.fingerprint import fingerprint
@@ -34,6 +35,13 @@ def options_key() -> int:
     return fingerprint(
         (options, client.describe_target(), ops.source_version(), str(torch.__version__))
     )
+
+
+def key_for(program: Program) -> CacheKey:
+    options = options_key()
+    if program.ranks:
+        options = fingerprint((options, cluster.placement_of(program.ranks)))
+    return key_of(program, options)
 
 
 def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:

@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 
 from deferfuse.backends.pjrt.buffers import Buffer, upload
-from deferfuse.cache.key import CacheKey, key_of
+from deferfuse.cache.key import CacheKey
 from deferfuse.graph.arrays import View
 from deferfuse.graph.failures import origins_of
 from deferfuse.graph.plan import Plan
@@ -13,7 +13,7 @@ from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import FIRST_INPUT, FLAGS, Graph, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.ops.tracing import has_flags
-from deferfuse.runtime.building import options_key
+from deferfuse.runtime.building import key_for, options_key
 from deferfuse.runtime.meter import NOTHING
 from deferfuse.shapes.size_models import Padding
 
@@ -40,7 +40,7 @@ class Recipe:
         else:
             self.padding = None
             self.program = program = chosen
-            self.key = key_of(program, options_key())
+            self.key = key_for(program)
         self.eliminated = len(graph.nodes) - len(program.nodes)
         self.offsets = region.offsets
         inputs = [FIRST_INPUT - operand for operand in program.inputs]

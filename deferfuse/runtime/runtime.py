@@ -7,10 +7,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import are_deterministic_algorithms_enabled as _is_deterministic
 
 from deferfuse import spans
-from deferfuse.backends.pjrt import buffers
+from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import DeviceError
+from deferfuse.backends.pjrt.compiler import DETERMINISTIC
 from deferfuse.compat.untraced import untrace_members
 from deferfuse.counters import counters
 from deferfuse.graph.cuts import Reason
@@ -66,6 +68,8 @@ class Runtime:
     def submit(self, take: TakeRegion, reason: Reason, wait: bool) -> None:
         """Queue a tape's region and launch it. Without `wait`, the host may outrun a compile."""
         with self._lock:
+            if options.chosen or _is_deterministic():
+                self._follow_determinism()
             if take(Region, self._queue.regions, first := next(self._values.ids)):
                 counters.materializations[reason.label] += 1
                 if spans.enabled:
@@ -78,6 +82,8 @@ class Runtime:
     def submit_op(self, take: TakeRegion) -> None:
         """`submit` for Strict mode."""
         with self._lock:
+            if options.chosen or _is_deterministic():
+                self._follow_determinism()
             if not take(Region, self._queue.regions, first := next(self._values.ids)):
                 return self._queue.advance()
             counters.materializations["strict"] += 1
@@ -306,6 +312,12 @@ class Runtime:
             if self._queue.splits:
                 self.catch_up()
             options.chosen = chosen
+
+    def _follow_determinism(self) -> None:
+        """PyTorch tells nobody when its setting changes."""
+        wanted = _is_deterministic() and bool(client.planning_backend().deterministic_options)
+        if wanted != (DETERMINISTIC in options.chosen):
+            self.choose_options(tuple(sorted({*options.chosen} ^ {DETERMINISTIC})))
 
     @contextlib.contextmanager
     def forbidding_compiles(self) -> Iterator[None]:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.tpu.distributed import set_tpu_launch_env, topology_aware_mesh
 
 from deferfuse import ConfigurationError
+from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.tpu import chips, slices, targets
+from deferfuse.backends.tpu import chips, slices
 from deferfuse.backends.tpu.slices import ADDRESSES, TOPOLOGY
 from deferfuse.tpu.distributed import meshes
 from deferfuse.tpu.distributed.__main__ import main

@@ -1,4 +1,4 @@
-"""Compile every lowering with the TPU compiler, and look for 64-bit arithmetic of our own."""
+"""Compile every lowering for a target. For a TPU, also look for 64-bit arithmetic of our own."""
 
 import argparse
 import sys
@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from deferfuse import config
+from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.tpu import targets
-from deferfuse.diagnostics.survey import planning_for_a_tpu
+from deferfuse.diagnostics.survey import planning_for
 from deferfuse.ops import limits, registry
 from tests.lowerings import cases, sweep
 from tests.lowerings.extras import EXTRAS
@@ -63,7 +63,7 @@ def _cases(options, dtype):
 def main():
     options = _parse()
     passed, covered, problems, rows = set() if options.again else _Passed(), set(), 0, []
-    with planning_for_a_tpu():
+    with planning_for(options.target):
         for name in options.dtypes.split(","):
             found = list(cases.covering(list(_cases(options, getattr(torch, name))), covered))
             print(f"{name}: {len(found)} cases", flush=True)
@@ -76,15 +76,15 @@ def main():
             problems += lines
     print("\n| dtype | lowerings | cases | problems |\n|---|---|---|---|", *rows, sep="\n")
     if options.entries == ["*"] and options.dtypes == DTYPES:
-        lowerings = registry.LOWERINGS.values()
+        lowerings, backend = registry.LOWERINGS.values(), client.backend_of(options.target)
         declined = {
-            each.name for each in lowerings if limits.declines(client.TPU, each, [torch.float32])
+            each.name for each in lowerings if limits.declines(backend, each, [torch.float32])
         }
         # Collectives need a slice, and tests/distributed compiles them for one.
         names = {each.name for each in lowerings if not each.effect} - declined
         missed = sorted(names - {form[0] for form in covered})
         print(f"\n{len(names) - len(missed)} of {len(names)} lowerings were reached.")
-        print(f"On a TPU these fall back instead: {', '.join(sorted(declined))}.")
+        print(f"On {options.target} these fall back instead: {', '.join(sorted(declined))}.")
         for name in missed:
             print(f"NOT REACHED {name}: add a call to tests/lowerings/extras.py")
         problems += len(missed)

@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 
-from deferfuse.diagnostics.survey import planning_for_a_tpu
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Constant, Number, Plan
 from deferfuse.graph.region import FIRST_INPUT, decode_nodes
@@ -33,7 +32,7 @@ class Case:
 
 
 def plans_of(call):
-    """The plans that a TPU makes for `call()`, whose results die before anything is compiled."""
+    """The plans that are made for `call()`, whose results die before anything is compiled."""
     plans, make_plan = [], recorder.make_plan
 
     def noting(*arguments):
@@ -41,8 +40,8 @@ def plans_of(call):
         plans.append(made.plan)
         return made
 
+    recorder.Recorder.forget_signatures()
     with (
-        planning_for_a_tpu(),
         mock.patch.object(recorder, "make_plan", noting),
         torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE),
         warnings.catch_warnings(action="ignore"),

@@ -1,9 +1,8 @@
 """Compiles cases many to a module, and halves a module that fails or is slow."""
 
-import importlib.metadata
-
 import xxhash
 
+from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
 from deferfuse.diagnostics import target_reports
 from deferfuse.runtime import building
@@ -29,7 +28,7 @@ def _compile(target, cases):
 def problems(target, cases, passed=None, compiles=True):
     """Yield a line for each. `passed` holds, and gains, the digests of modules that compiled."""
     passed, digests = set() if passed is None else passed, {}
-    compiler = f"{target} {importlib.metadata.version('libtpu')}"
+    compiler = f"{target} {targets.compiler_version(target)}"
     for case in cases:
         try:
             with client.aiming_at(target):
@@ -37,7 +36,7 @@ def problems(target, cases, passed=None, compiles=True):
         except Exception as error:
             yield f"REFUSED {case}: {' '.join(str(error).split())[:300]}"
             continue
-        if leaks := leaks_of(case.plan, module):
+        if targets.is_tpu(target) and (leaks := leaks_of(case.plan, module)):
             yield f"64-BIT {case}: {', '.join(leaks)}"
         digest = xxhash.xxh3_64_hexdigest(f"{compiler}{module}".encode())
         if compiles and digest not in passed and digest not in digests.values():

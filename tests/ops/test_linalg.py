@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import deferfuse
 from deferfuse.backends.pjrt import client
-from deferfuse.diagnostics.survey import planning_for_a_tpu
+from deferfuse.diagnostics.survey import planning_for
 from tests.support import assert_matches_cpu
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -88,7 +88,7 @@ def test_checking_passes_a_good_matrix():
 def test_bad_values_raise_when_the_result_is_read(call, bad, error):
     matrix = torch.full((3, 3), bad, dtype=torch.float32).to("tpu")
     if call in (linalg.svdvals, linalg.eigvals):
-        with planning_for_a_tpu(), pytest.raises(error):
+        with planning_for("v6e"), pytest.raises(error):
             call(matrix)  # it falls back, and so raises at the call
         if client.planning_backend().name == "tpu":
             return
@@ -178,7 +178,7 @@ def test_equal_points_have_a_finite_gradient(order):
 def test_what_the_tpu_compiler_refuses_falls_back(call):
     matrix = torch.randn(11, 11, dtype=torch.float64)
     on_device = matrix.to("tpu")
-    with planning_for_a_tpu(), warnings.catch_warnings(action="ignore"):
+    with planning_for("v6e"), warnings.catch_warnings(action="ignore"):
         result = call(on_device)
     torch.testing.assert_close(result.cpu(), call(matrix))
     assert deferfuse.stats().fallbacks

@@ -8,8 +8,8 @@ import torch
 from jax import lax
 from jax._src import cloud_tpu_init, hardware_utils
 
+from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.tpu import targets
 from deferfuse.cache.key import key_of
 from deferfuse.cache.tiers import configured_tiers
 from deferfuse.cli import check, main
@@ -66,7 +66,7 @@ def test_the_table_and_the_status_when_a_graph_is_too_large_or_aborts(script, ca
 
 def test_tensors_that_wait_on_the_device_count_against_its_memory(monkeypatch):
     waiting, used = on_device(2**18), on_device(8)
-    with surveying() as survey:
+    with surveying("v6e") as survey:
         used.neg().cpu()
     (graph,) = check.findings("v6e", survey)["graphs"]
     assert graph["fits"] and graph["peak_hbm_bytes"] - graph["graph_hbm_bytes"] >= waiting.nbytes
@@ -89,7 +89,7 @@ def test_executables_go_to_tier_3_under_the_chips_key(script, capfd, tmp_path, m
     line = "torch.ones(7).to('tpu').tan().cpu()"
     assert main(["check", "--target", "v6e", "--write-cache", "--json", script(line)]) == 0
     (graph,) = json.loads(capfd.readouterr().out)["graphs"]
-    with surveying() as survey:
+    with surveying("v6e") as survey:
         exec(line, {"torch": torch})
     (sighting,) = survey.graphs.values()
 
@@ -141,11 +141,11 @@ def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
     code = """
         import os, signal, sys, torch, deferfuse
         from deferfuse.diagnostics.survey import surveying
-        from deferfuse.backends.tpu import offline
-        from deferfuse.backends.tpu import worker
+        from deferfuse.backends.offline import compiling
+        from deferfuse.backends.offline import worker
         is_loaded = lambda: "libtpu.so" in open("/proc/self/maps").read()
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-        with surveying() as survey:
+        with surveying("v6e") as survey:
             os.environ["TORCH_TPU_DEFER_AND_FUSE"] = "1"  # as a script that is being checked may
             x = torch.ones(2).to("tpu").neg()
         assert [each.launches for each in survey.graphs.values()] == [0]
@@ -156,7 +156,7 @@ def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
             return load(*arguments)
         worker.topology_devices = checked_load
         assert deferfuse.compile_for("v6e", x).fits and is_loaded()
-        workers = open(f"/proc/{offline._worker.process.pid}/environ").read()
+        workers = open(f"/proc/{compiling._worker.process.pid}/environ").read()
         assert "TPU_SKIP_MDS_QUERY=1" in workers
         assert "TPU_ACCELERATOR_TYPE" not in os.environ
         assert signal.getsignal(signal.SIGPROF) == signal.SIG_IGN

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import deferfuse
+from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.tpu import chips, targets
+from deferfuse.backends.tpu import chips
 
 ONE_CHIP = dict.fromkeys(
     (

@@ -6,8 +6,8 @@ import torch
 from jax import lax
 
 import deferfuse
+from deferfuse.backends.offline import compiling, targets
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.tpu import offline, targets
 from tests.support import on_device, this_line
 
 pytestmark = pytest.mark.usefixtures("fused", "libtpu")
@@ -73,8 +73,8 @@ def test_ctrl_c_leaves_no_stale_answer(monkeypatch):
 
     small, large = on_device(8, 128) + 1, on_device(16, 128) + 1
     deferfuse.compile_for("v6e", small)
-    stopped = offline._worker.process
-    monkeypatch.setattr(offline._worker.connection, "recv", interrupted)
+    stopped = compiling._worker.process
+    monkeypatch.setattr(compiling._worker.connection, "recv", interrupted)
     with pytest.raises(KeyboardInterrupt):
         deferfuse.compile_for("v6e", small)
     assert stopped.poll() is not None
@@ -96,6 +96,6 @@ def test_bad_input(monkeypatch):
 
 
 def test_slices_are_large_enough():
-    for target in targets.TARGETS:
+    for target in targets.TPUS:
         for count in (2, 8, 32):
             assert len(targets.devices(target, targets.slice_for(target, count))) >= count

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import deferfuse
-from deferfuse.backends import cuda
+from deferfuse.backends.cuda import backend as cuda
 from deferfuse.backends.pjrt import client
 
 

@@ -23,7 +23,7 @@ def assert_padded_programs_compile(survey):
     [each if each in QUICK else pytest.param(each, marks=pytest.mark.long) for each in PROGRAMS],
 )
 def test_a_padded_program_compiles_for_v6e(name):
-    with surveying() as survey:
+    with surveying("v6e") as survey:
         # The first size can only be a guess at what varies.
         for length in (23, 29):
             survey.graphs.clear()
@@ -50,7 +50,7 @@ def test_a_padded_program_compiles_for_v6e(name):
     ],
 )
 def test_a_program_whose_counts_and_positions_move_compiles_for_v6e(name):
-    with surveying() as survey:
+    with surveying("v6e") as survey:
         for seed in range(16):
             moving_programs.run(moving_programs.PROGRAMS[name], seed, "tpu")
             if any(each.program.bounds for each in survey.graphs.values()):

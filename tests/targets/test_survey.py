@@ -9,7 +9,7 @@ GIB = 2**30
 
 
 def held_beside_an_op():
-    with surveying() as survey:
+    with surveying("v6e") as survey:
         on_device(3).sin().cpu()
     return max(each.other_bytes for each in survey.graphs.values())
 

@@ -8,10 +8,10 @@ from jax import lax
 import deferfuse
 from deferfuse.backends.pjrt import client
 from deferfuse.cli.check import findings
-from deferfuse.diagnostics.survey import planning_for_a_tpu
+from deferfuse.diagnostics.survey import planning_for
 from deferfuse.runtime import building
 from tests.lowerings import cases, leaks, sweep
-from tests.models import for_tpu
+from tests.models import for_targets
 from tests.support import on_device, run_python
 
 pytestmark = pytest.mark.usefixtures("fused", "libtpu")
@@ -42,7 +42,7 @@ def test_complex128_falls_back_but_for_plain_copies():
         x[0].copy_(torch.ones(3).to(device))
         return x.clone(), x.to(torch.complex64)
 
-    with planning_for_a_tpu():
+    with planning_for("v6e"):
         results = program("tpu")
         copy = results[0].clone()
         assert deferfuse.compile_for("v6e", copy).fits
@@ -51,8 +51,10 @@ def test_complex128_falls_back_but_for_plain_copies():
 
 
 def test_a_training_step_compiles_with_64_bits_only_for_the_users_integers():
-    survey = for_tpu.training_step(lambda: for_tpu.llama_task(width=16, heads=2, length=8))
-    assert not for_tpu.problems_of(findings("tpu7x", survey))
+    survey = for_targets.training_step(
+        lambda: for_targets.llama_task(width=16, heads=2, length=8), "tpu7x"
+    )
+    assert not for_targets.problems_of(findings("tpu7x", survey))
     for sighting in survey.graphs.values():
         with client.aiming_at("tpu7x"):
             module, _ = building.lower(sighting.program)
@@ -63,4 +65,6 @@ def test_a_training_step_compiles_with_64_bits_only_for_the_users_integers():
 def test_a_tiny_model_compiles_forward():
     from tests.models.catalog import TINY
 
-    assert not for_tpu.problems_of(findings("v6e", for_tpu.forward_pass(TINY["vit"])))
+    assert not for_targets.problems_of(
+        findings("v6e", for_targets.forward_pass(TINY["vit"], "v6e"))
+    )

@@ -17,8 +17,9 @@ import jaxlib
 from deferfuse import config
 from deferfuse.backends.base import Backend
 from deferfuse.backends.cpu.backend import CpuBackend
-from deferfuse.backends.cuda import CudaBackend
-from deferfuse.backends.tpu import chips, slices, targets
+from deferfuse.backends.cuda.backend import CudaBackend
+from deferfuse.backends.offline import targets
+from deferfuse.backends.tpu import chips, slices
 from deferfuse.backends.tpu.backend import TpuBackend
 from deferfuse.compat import jax_internals
 from deferfuse.errors import DeviceUnavailableError
@@ -29,7 +30,7 @@ TPU, CUDA, CPU = TpuBackend(), CudaBackend(), CpuBackend()
 BACKENDS = {each.name: each for each in (TPU, CUDA, CPU)}
 
 _aim: ContextVar[Any] = ContextVar("aim", default=None)
-_plans_follow_a_tpu = False
+_planned_target: str | None = None
 _adopted: Any = None
 
 
@@ -83,7 +84,13 @@ def _opened() -> tuple[Backend, Any]:
 
 
 def backend() -> Backend:
-    return _opened()[0] if _aim.get() is None else TPU
+    if (chip := _aim.get()) is None:
+        return _opened()[0]
+    return TPU if chip.platform == TPU.name else CUDA
+
+
+def is_aiming() -> bool:
+    return _aim.get() is not None
 
 
 def device() -> Any:
@@ -98,7 +105,7 @@ def adopt(shared: Any) -> None:
 
 @contextlib.contextmanager
 def aiming_at(target: str | Any) -> Iterator[None]:
-    """On this thread, lower for a TPU that is not here: a target's name, or one of its devices.
+    """On this thread, lower for a chip that is not here: a target's name, or one of its devices.
 
     Nothing may be recorded, uploaded or launched inside.
     """
@@ -110,21 +117,28 @@ def aiming_at(target: str | Any) -> Iterator[None]:
         _aim.reset(token)
 
 
+def backend_of(target: str) -> Backend:
+    return BACKENDS[targets.TARGETS[target].platform]
+
+
 def planning_backend() -> Backend:
-    """The platform whose limits new plans obey. `deferfuse check` runs a TPU's plans locally."""
-    return TPU if _plans_follow_a_tpu else _opened()[0]
+    """The platform whose limits new plans obey. `deferfuse check` runs a target's plans locally."""
+    return _opened()[0] if _planned_target is None else backend_of(_planned_target)
 
 
-def plan_for_a_tpu(wanted: bool) -> bool:
-    """Return the earlier choice. Plans that were made under it are for the caller to forget."""
-    global _plans_follow_a_tpu
-    earlier, _plans_follow_a_tpu = _plans_follow_a_tpu, wanted
-    return earlier
+def planned_target() -> str | None:
+    return _planned_target
+
+
+def plan_for(target: str | None) -> None:
+    """Plans that were made for another are for the caller to forget."""
+    global _planned_target
+    _planned_target = target
 
 
 def total_memory() -> int:
     chip = _aim.get()
-    return _local_memory() if chip is None else int(chip.device_memory_bytes_limit)
+    return _local_memory() if chip is None else targets.memory_of(chip)
 
 
 @cache

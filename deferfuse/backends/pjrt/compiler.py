@@ -15,6 +15,8 @@ from deferfuse.graph.arrays import ArrayType
 
 Module = Any
 
+# Among the chosen options, it stands for the backend's `deterministic_options`.
+DETERMINISTIC = "deterministic", True
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 _consume = pjrt.ExecuteResults.consume_with_handlers
 _disassemble = pjrt.ExecuteResults.disassemble_into_single_device_arrays
@@ -29,7 +31,9 @@ def options_with(chosen: Sequence[tuple[str, Any]] = ()) -> Options:
     others = (each for each in client.BACKENDS.values() if each is not backend)
     foreign = tuple(prefix for each in others for prefix in each.own_options)
     for name, value in chosen:
-        if name == _DISABLED_PASSES and name in options:
+        if (name, value) == DETERMINISTIC:
+            options.update(backend.deterministic_options)
+        elif name == _DISABLED_PASSES and name in options:
             options[name] = f"{options[name]},{value}"
         elif not name.startswith(foreign):
             options[name] = value
@@ -53,7 +57,8 @@ def lower(
         specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments]
         traced = jax.jit(function, keep_unused=True).trace(*specifications)
         rules = backend.lowering_rules + backend.library_rules * calls_library
-        module: Module = jax_internals.lower_with(traced, rules).compiler_ir()
+        module: Module = jax_internals.lower_with(traced, backend.name, rules).compiler_ir()
+    backend.finish(module)
     if calls_library:
         backend.call_library(module)
     if donations:
@@ -75,7 +80,7 @@ def _mark_donations(module: Module, donations: Mapping[int, int]) -> None:
 
 def _placement(options: Options, ranks: Sequence[int]) -> tuple[Any, Any]:
     """The devices to load on, and the options. These outrank what a stored executable says."""
-    devices = cluster.devices_of(ranks)
+    devices = cluster.devices_of(cluster.replicas_of(ranks).ranks)
     return xla_client.DeviceList(tuple(devices)), jax_internals.compile_options(devices, options)
 
 
@@ -103,7 +108,7 @@ class Executable:
     ) -> "Executable":
         backend = client.device().client
         loaded = backend.compile_and_load(module, *_placement(options, ranks))
-        return cls(loaded, results, len(ranks) > 1)
+        return cls(loaded, results, len(cluster.replicas_of(ranks).ranks) > 1)
 
     @classmethod
     def deserialize(
@@ -113,7 +118,7 @@ class Executable:
             jax_internals.bind_lapack()
         backend = client.device().client
         loaded = backend.deserialize_executable(data, *_placement(options, ranks))
-        return cls(loaded, results, len(ranks) > 1)
+        return cls(loaded, results, len(cluster.replicas_of(ranks).ranks) > 1)
 
     def serialize(self) -> bytes:
         return bytes(self.loaded.serialize())

@@ -65,6 +65,8 @@ class TpuBackend(Backend):
     own_options = ("xla_tpu_", "xla_sc_", "xla_jf_", "xla_msa_", "xla_mosaic_", "megascale_")
     emulates_int64 = True
     has_mosaic = True
+    # It refuses a module for chips that are no box within the slice, such as every second one.
+    spans_slice = True
     cores: ClassVar[Mapping[str, str]] = {"dense": "device", "sparse": "tpu_sparsecore"}
 
     @contextlib.contextmanager
@@ -72,7 +74,7 @@ class TpuBackend(Backend):
         with (
             config.overriding(slices.libtpu_variables()),
             config.overriding(chips.variables_for_one_chip()),
-            chips.loading_libtpu({}),
+            chips.loading_libtpu(),
         ):
             yield
 
@@ -94,7 +96,7 @@ class TpuBackend(Backend):
 
     def identity(self) -> tuple[Any, ...]:
         versions = [each.version for each in importlib.metadata.distributions(name="libtpu")]
-        return versions[:1], chips.with_jax_flag(config.xla_flags()).split()
+        return versions[:1], chips.without_launch_barrier(config.xla_flags()).split()
 
     def finish(self, module: Any) -> None:
         sparse_cores.unmark_refused(module)

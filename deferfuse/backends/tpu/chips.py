@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from deferfuse import config
@@ -15,7 +15,7 @@ from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 PROCESSES, DEVICE_FILES = Path("/proc"), Path("/dev")
 
 _DEVICE_FILE = re.compile(r"/dev/(?:accel|vfio/)(\d+)")
-_JAX_FLAG = "--xla_tpu_use_enhanced_launch_barrier"
+_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
 
 def _file_numbers() -> list[int]:
@@ -30,21 +30,24 @@ def count() -> int:
     return min(on_bus, len(_file_numbers()) or on_bus)
 
 
-def with_jax_flag(flags: str) -> str:
-    """libtpu's flags as they are beside a chip, where importing JAX adds one."""
-    return flags if _JAX_FLAG in flags else f"{flags} {_JAX_FLAG}=true"
+def without_launch_barrier(flags: str) -> str:
+    """libtpu's flags. Importing JAX turns on a barrier that expects every chip of a slice to launch
+    the same programs, which ranks need not do. A user's own `=1` is left alone."""
+    kept = [each for each in flags.split() if each != f"{_BARRIER}=true"]
+    is_chosen = any(each.partition("=")[0] == _BARRIER for each in kept)
+    return " ".join(kept if is_chosen else [*kept, f"{_BARRIER}=false"])
 
 
 @contextlib.contextmanager
-def loading_libtpu(variables: Mapping[str, str]) -> Iterator[None]:
-    """Give libtpu these defaults, and take back the signals that it claims as it loads."""
+def loading_libtpu() -> Iterator[None]:
+    """Give libtpu its flags, and take back the signals that it claims as it loads."""
     # Python's own `signal` neither sees what a library installs nor works off the main thread.
     sigaction = ctypes.CDLL(None).sigaction
     saved = {number: ctypes.create_string_buffer(256) for number in (signal.SIGHUP, signal.SIGTERM)}
     for number, action in saved.items():
         sigaction(number, None, action)
     try:
-        with config.defaults(variables):
+        with config.overriding({"LIBTPU_INIT_ARGS": without_launch_barrier(config.libtpu_flags())}):
             yield
     finally:
         for number, action in saved.items():

@@ -101,7 +101,7 @@ class Traced:
         with scope.entered(), jax.default_device(self.device):
             specifications = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands]
             traced = jax.jit(kernel, keep_unused=True).trace(*specifications)
-            lowered = jax_internals.lower_with(traced, rules)
+            lowered = jax_internals.lower_with(traced, client.backend().name, rules)
         self.jaxpr = traced.jaxpr
         self.function = core.jaxpr_as_fun(traced.jaxpr)
         self.results = [ArrayType(each.shape, each.dtype) for each in traced.jaxpr.out_avals]

@@ -81,7 +81,7 @@ def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
     """Cut a small view out on the device, rather than send its whole storage to the host."""
     size = base_of(tensor).nbytes
     small = size > 2**20 and size > 4 * tensor.nbytes and tensor.dtype in FROM_TORCH
-    return tensor.clone() if small and not client.backend().is_host else tensor
+    return tensor.clone() if small and not client.planning_backend().is_host else tensor
 
 
 def download(target: torch.Tensor, source: torch.Tensor) -> None:

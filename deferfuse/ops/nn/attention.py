@@ -1,7 +1,7 @@
 """Scaled dot-product attention. The device takes the CPU's route to it, and so the CPU's ops.
 
-Arrays are (batch, head, position, feature). On a TPU most calls go to a Pallas kernel. Otherwise a
-large call runs a few heads at a time, so that its scores never exist all at once.
+Arrays are (batch, head, position, feature). On a TPU most calls go to a Pallas kernel, and on a GPU
+to cuDNN. Otherwise a large call runs a few heads at a time, so that its scores never all exist.
 """
 
 import math
@@ -12,6 +12,7 @@ from functools import partial, reduce
 import jax.numpy as jnp
 from jax import Array, lax
 
+from deferfuse.backends.cuda import attention as cudnn
 from deferfuse.backends.pjrt import client
 from deferfuse.backends.tpu import kernels
 from deferfuse.graph.arrays import ArrayType
@@ -165,6 +166,15 @@ def _suits_kernel(query: Array, key: Array) -> bool:
     )
 
 
+def _suits_cudnn(query: Array, key: Array, value: Array, mask: Array | None, causal: bool) -> bool:
+    return (
+        client.backend().has_cudnn_attention(client.device())
+        and _is_static(query, key)
+        and min(query.shape[2], key.shape[2]) >= _SHORTEST_FOR_KERNEL
+        and cudnn.suits(query, key, value, mask, causal)
+    )
+
+
 def _run_kernel(
     plain: _Attention,
     direction: str,
@@ -209,6 +219,8 @@ def attention(
     precision: str,
 ) -> Arrays:
     plain = _describe(query, causal, scale, precision)
+    if _suits_cudnn(query, key, value, attn_mask, causal):
+        return cudnn.forward(causal, plain.scale, query, key, value)
     if not _suits_kernel(query, key):
         return _run(plain.forward, attn_mask, key, value, query)
     results = query, ArrayType(query.shape[:3], FLOAT32)
@@ -236,6 +248,8 @@ def attention_backward(
     precision: str,
 ) -> Arrays:
     plain = _describe(query, causal, scale, precision)
+    if _suits_cudnn(query, key, value, attn_mask, causal):
+        return cudnn.backward(causal, plain.scale, query, key, value, log_total, output, gradient)
     arrays = key, value, query, gradient, output, log_total[..., None]
     if not _suits_kernel(query, key):
         return _run(plain.backward, attn_mask, *arrays)

@@ -3,7 +3,7 @@
 No lowering knows its own rank, so that every rank builds the same module.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import collectives
+from deferfuse.backends.pjrt.cluster import Ranks
 from deferfuse.compat.torch_internals import Op
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import dtypes
@@ -63,12 +64,12 @@ def _as_bits(move: Callable[[Array], Array], array: Array) -> Array:
     return lax.bitcast_convert_type(move(bits), array.dtype)
 
 
-def _gathered(array: Array, count: int) -> Array:
-    return _moved(partial(collectives.all_gather, count=count), jnp.atleast_1d(array))
+def _gathered(array: Array, ranks: Ranks) -> Array:
+    return _moved(partial(collectives.all_gather, ranks=ranks), jnp.atleast_1d(array))
 
 
-def _exchanged(array: Array, count: int) -> Array:
-    return _moved(partial(collectives.all_to_all, count=count), _in_rows(array, count))
+def _exchanged(array: Array, ranks: Ranks) -> Array:
+    return _moved(partial(collectives.all_to_all, ranks=ranks), _in_rows(array, len(ranks)))
 
 
 def _in_rows(array: Array, count: int) -> Array:
@@ -76,86 +77,82 @@ def _in_rows(array: Array, count: int) -> Array:
     return array if array.ndim and len(array) % count == 0 else array.reshape(-1)
 
 
-def _reduced(array: Array, combiner: str, count: int, scatter: bool) -> Array:
-    dtype = array.dtype
+def _reduced(array: Array, combiner: str, ranks: Ranks, scatter: bool) -> Array:
+    dtype, count = array.dtype, len(ranks)
     if dtype == BOOL:
         as_bytes = array.astype(BYTE)
-        return _reduced(as_bytes, _FOR_BOOLS.get(combiner, combiner), count, scatter) != 0
+        return _reduced(as_bytes, _FOR_BOOLS.get(combiner, combiner), ranks, scatter) != 0
     if combiner == "avg":
-        total = _reduced(array, "sum", count, scatter)
+        total = _reduced(array, "sum", ranks, scatter)
         if dtypes.is_inexact(dtype):
             return dtypes.widen(total) / count
         return lax.div(total, jnp.asarray(count, dtype))
     if dtypes.is_complex(dtype) and combiner == "sum":
-        return _moved(partial(_reduced, combiner="sum", count=count, scatter=scatter), array)
+        return _moved(partial(_reduced, combiner="sum", ranks=ranks, scatter=scatter), array)
     if dtypes.is_floating(dtype) and dtype.itemsize == 1:
         array = dtypes.widen(array)
     # A TPU emulates 64 bits and can only add them across chips, and no platform has the rest.
-    is_native = combiner == "sum" or (
-        combiner in ("product", "min", "max") and array.dtype.itemsize < 8
+    is_native = not collectives.are_imagined(ranks) and (
+        combiner == "sum" or (combiner in ("product", "min", "max") and array.dtype.itemsize < 8)
     )
     if is_native and scatter and dtype.itemsize < 8:
-        return collectives.reduce_scatter(_in_rows(array, count), combiner, count)
+        return collectives.reduce_scatter(_in_rows(array, count), combiner, ranks)
     if is_native and not scatter:
-        return collectives.all_reduce(array, combiner, count)
+        return collectives.all_reduce(array, combiner, ranks)
     rows = _in_rows(array, count) if scatter else array[None]
-    parts = jnp.split((_exchanged if scatter else _gathered)(rows, count), count)
+    parts = jnp.split((_exchanged if scatter else _gathered)(rows, ranks), count)
     return reduce(_LOCAL_COMBINERS[combiner], parts)
 
 
 @_collective(ALL_REDUCE)
-def all_reduce(
-    tensors: list[Array], combiner: str, root: int, *, ranks: Sequence[int]
-) -> list[Array]:
+def all_reduce(tensors: list[Array], combiner: str, root: int, *, ranks: Ranks) -> list[Array]:
     """With a root, the other ranks keep what they had."""
     results = []
     for array in tensors:
-        total = _reduced(array, combiner, len(ranks), scatter=False)
+        total = _reduced(array, combiner, ranks, scatter=False)
         total = dtypes.cast(total, array.dtype).reshape(array.shape)
         if root != EVERYONE:
-            total = jnp.where(collectives.replica(len(ranks)) == root, total, array)
+            total = jnp.where(collectives.stands_at(root, ranks), total, array)
         results.append(total)
     return results
 
 
 @_collective(BROADCAST)
-def broadcast(tensors: list[Array], root: int, *, ranks: Sequence[int]) -> list[Array]:
+def broadcast(tensors: list[Array], root: int, *, ranks: Ranks) -> list[Array]:
     """A sum to which only the root adds anything: the TPU compiler has no broadcast."""
-    is_root = collectives.replica(len(ranks)) == root
+    if collectives.are_imagined(ranks):
+        return tensors
+    is_root = collectives.stands_at(root, ranks)
 
     def spread(array: Array) -> Array:
         # A TPU cannot see the bits of a float64. Adding -0.0 keeps any value, even -0.0.
         if dtypes.is_floating(array.dtype) and array.dtype != FLOAT64:
             return _as_bits(spread, array)
         nothing = array.dtype.type(-0.0)
-        return collectives.all_reduce(jnp.where(is_root, array, nothing), "sum", len(ranks))
+        return collectives.all_reduce(jnp.where(is_root, array, nothing), "sum", ranks)
 
     return [_moved(spread, array) for array in tensors]
 
 
 @_collective(TRANSFER)
-def transfer(tensors: list[Array], source: int, *, ranks: Sequence[int]) -> list[Array]:
+def transfer(tensors: list[Array], source: int, *, ranks: Ranks) -> list[Array]:
     """Between two ranks. The source is left with zeros."""
-    move = partial(collectives.permute, source=source, target=1 - source, count=2)
+    move = partial(collectives.permute, source=source, target=1 - source, ranks=ranks)
     return [_moved(move, array) for array in tensors]
 
 
 @_collective(ALL_GATHER)
-def all_gather(
-    outputs: list[ArrayType], inputs: list[Array], *, ranks: Sequence[int]
-) -> list[Array]:
-    return [_gathered(array, len(ranks)) for array in inputs]
+def all_gather(outputs: list[ArrayType], inputs: list[Array], *, ranks: Ranks) -> list[Array]:
+    return [_gathered(array, ranks) for array in inputs]
 
 
 @_collective(ALL_TO_ALL)
-def all_to_all(
-    outputs: list[ArrayType], inputs: list[Array], *, ranks: Sequence[int]
-) -> list[Array]:
-    return [_exchanged(array, len(ranks)) for array in inputs]
+def all_to_all(outputs: list[ArrayType], inputs: list[Array], *, ranks: Ranks) -> list[Array]:
+    return [_exchanged(array, ranks) for array in inputs]
 
 
 @_collective(REDUCE_SCATTER)
 def reduce_scatter(
-    outputs: list[ArrayType], inputs: list[Array], combiner: str, *, ranks: Sequence[int]
+    outputs: list[ArrayType], inputs: list[Array], combiner: str, *, ranks: Ranks
 ) -> list[Array]:
-    return [_reduced(array, combiner, len(ranks), scatter=True) for array in inputs]
+    return [_reduced(array, combiner, ranks, scatter=True) for array in inputs]

@@ -1,4 +1,4 @@
-"""The process in which the TPU compiler runs, so that its aborts end nothing of the user's.
+"""The process in which a target's compiler runs, so that its aborts end nothing of the user's.
 
 It is run by path and imports only JAX, since importing deferfuse would import torch.
 """
@@ -8,24 +8,27 @@ import resource
 import sys
 import threading
 import time
-from functools import cache
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import jax
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
+from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax.experimental import topologies
 
 OUT_OF_TIME = 75  # an exit status
 
+Settings = tuple[tuple[str, Any], ...]
+Topology = tuple[str, str, Settings]  # the arguments of `topology_devices`
+
 _deadline = float("inf")
 
 
 @cache
-def topology_devices(name: str, one_chip: bool) -> tuple[Any, ...]:
-    options = {"chips_per_host_bounds": (1, 1, 1)} if one_chip else {}
-    return tuple(topologies.get_topology_desc(name, "tpu", **options).devices)
+def topology_devices(platform: str, name: str, options: Settings) -> tuple[Any, ...]:
+    return tuple(topologies.get_topology_desc(name, platform, **dict(options)).devices)
 
 
 def compile_on(devices: tuple[Any, ...], module: Any, settings: Any) -> Any:
@@ -34,14 +37,25 @@ def compile_on(devices: tuple[Any, ...], module: Any, settings: Any) -> Any:
     )
 
 
+def _costs_on_a_gpu(code: bytes, executable: Any) -> dict[str, float]:
+    """Its plugin has no analysis, so XLA's general one is asked. That cannot see into a call to
+    cuBLAS or cuDNN, so the FLOPs are those of the module that was handed in."""
+    analyse = partial(_jax.hlo_module_cost_analysis, jax.devices("cpu")[0].client)
+    given = _jax.mlir.mlir_module_to_xla_computation(code).get_hlo_module()
+    compiled = analyse(executable.hlo_modules()[0])
+    return {**analyse(given), "bytes accessed": compiled.get("bytes accessed", 0)}
+
+
 def _answer(
-    topology: tuple[str, bool], code: bytes, settings: bytes, wanted: tuple[str, ...]
+    topology: Topology, code: bytes, settings: bytes, wanted: tuple[str, ...]
 ) -> dict[str, Any]:
     options = xla_client.CompileOptions.ParseFromString(settings)
     count = options.executable_build_options.num_replicas
     module = ir.Module.parse(code, mlir.make_ir_context())
     executable = compile_on(topology_devices(*topology)[:count], module, options)
-    memory, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
+    memory = executable.get_compiled_memory_stats()
+    is_tpu = topology[0] == "tpu"
+    costs = executable.cost_analysis() if is_tpu else _costs_on_a_gpu(code, executable)
     # The compiler's own "peak" also counts what it keeps in on-chip memory.
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return {

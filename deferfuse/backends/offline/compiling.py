@@ -1,4 +1,4 @@
-"""Compiles a module for a TPU that is not here."""
+"""Compiles a module for a chip that is not here."""
 
 import atexit
 import io
@@ -16,8 +16,9 @@ from typing import Any
 
 from deferfuse import config
 from deferfuse.backends.base import Options
+from deferfuse.backends.offline import targets, worker
 from deferfuse.backends.pjrt.compiler import Module
-from deferfuse.backends.tpu import chips, targets, worker
+from deferfuse.backends.tpu import chips
 from deferfuse.compat import jax_internals
 from deferfuse.errors import DeviceUnavailableError
 
@@ -46,7 +47,7 @@ class _Worker:
         self.connection, theirs = Pipe()
         variables = config.environment() | targets.WITHOUT_A_CHIP
         variables |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        variables["LIBTPU_INIT_ARGS"] = chips.with_jax_flag(variables.get("LIBTPU_INIT_ARGS", ""))
+        variables["LIBTPU_INIT_ARGS"] = chips.without_launch_barrier(config.libtpu_flags())
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", worker.__file__, str(theirs.fileno())],
@@ -72,7 +73,9 @@ class _Worker:
         self.log.seek(0)
         lines = self.log.read().decode(errors="replace").splitlines()
         if status >= 0:
-            raise DeviceUnavailableError("\n".join(["The TPU compiler did not run:", *lines[-5:]]))
+            raise DeviceUnavailableError(
+                "\n".join(["The target's compiler did not run:", *lines[-5:]])
+            )
         fatal = [line.partition("] ")[2] for line in lines if re.match(r"F\d{4} ", line)]
         return ": ".join([f"the compiler aborted ({signal.Signals(-status).name})", *fatal[-1:]])
 
@@ -120,8 +123,8 @@ def compile_apart(
 
     `wanted` may name the costly fields, "hlo" and "executable".
     """
-    shape = targets.slice_for(target, replicas)
-    devices = targets.devices(target, shape)[:replicas]
+    shape, devices = targets.slice_for(target, replicas), targets.first_devices(target, replicas)
+    options = {**targets.own_options(target), **options}
     settings = jax_internals.compile_options(devices, options).SerializeAsString()
     code = io.BytesIO()
     module.operation.write_bytecode(code)

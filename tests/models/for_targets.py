@@ -1,4 +1,4 @@
-"""Compile three training steps for three TPUs, and every tiny model's forward pass for one."""
+"""Compile three training steps, and every tiny model's forward pass, for chips that are not here."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from bench import models, workloads
 from bench.setting import Setting
+from deferfuse.backends.offline.targets import TARGETS
 from deferfuse.cli.check import findings
 from deferfuse.diagnostics.survey import surveying
 from deferfuse.diagnostics.target_reports import in_units
@@ -36,20 +37,20 @@ TRAINING = {
 }
 
 
-def training_step(task):
+def training_step(task, target):
     """The survey of forward, backward and AdamW, once the optimizer has its state."""
     step = workloads.training(task)(Setting("tpu"))
     step().item()
-    with surveying() as survey:
+    with surveying(target) as survey:
         step().item()
     return survey
 
 
-def forward_pass(entry):
+def forward_pass(entry, target):
     model = entry.build().to("tpu")
     batch = tree_map_only(torch.Tensor, lambda each: each.to("tpu"), entry.batch(model.config))
     torch.tpu.synchronize()
-    with surveying() as survey, torch.no_grad():
+    with surveying(target) as survey, torch.no_grad():
         # It stays alive, and so is compiled for the target, but need not run here.
         result = model(**batch)
     del result
@@ -77,9 +78,15 @@ def main():
 
     from tests.models.catalog import TINY
 
-    parser = argparse.ArgumentParser("python -m tests.models.for_tpu", description=__doc__)
+    parser = argparse.ArgumentParser("python -m tests.models.for_targets", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of: {' '.join(TRAINING | TINY)}")
-    names = parser.parse_args().names or list(TRAINING | TINY)
+    parser.add_argument("--target", choices=TARGETS, help="by default v6e, and three to train on")
+    options = parser.parse_args()
+    names = options.names or list(TRAINING | TINY)
+    trainers, target = (
+        [options.target] if options.target else TRAINING_TARGETS,
+        options.target or "v6e",
+    )
     if unknown := set(names) - set(TRAINING | TINY):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
@@ -89,10 +96,10 @@ def main():
         for name in names:
             torch.manual_seed(0)
             if name in TRAINING:
-                survey = training_step(TRAINING[name])
-                passed += [_report(name, target, survey) for target in TRAINING_TARGETS]
+                survey = training_step(TRAINING[name], target)
+                passed += [_report(name, each, survey) for each in trainers]
             else:
-                passed.append(_report(name, "v6e", forward_pass(TINY[name])))
+                passed.append(_report(name, target, forward_pass(TINY[name], target)))
     print(f"\n{sum(passed)} of {len(passed)} compile and fit, with no fallback.")
     return int(not all(passed))
 
