@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS_VENV ?= .venv-jobs
+NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CORE := tests/test_training.py tests/compat tests/record tests/runtime tests/tpu tests/block tests/compile \
+	tests/ops tests/shapes tests/kernels tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
 
-.PHONY: demo test smoke lint bench sweep jobs
+.PHONY: demo test smoke lint bench sweep jobs versions
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/train_gpt.py
@@ -15,7 +18,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
 smoke: $(VENV)/.test
-	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes
+	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes tests/targets
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -29,7 +32,8 @@ bench: $(VENV)/.test
 
 sweep: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m long
-	$(BIN)/python -m tests.opinfo
+	$(BIN)/python -m pytest -q --rehearse --numprocesses auto --dist loadfile
+	$(BIN)/python -m tests.opinfo --timeout 6000
 	$(BIN)/python -m tests.opinfo --padded --dtypes float32,bfloat16 --checks values,gradients --samples 3
 	$(PRODUCTS) --dtypes float32,bfloat16,float16 --samples 4
 	$(PRODUCTS) --dtypes float32,bfloat16,float16 --padded
@@ -37,12 +41,31 @@ sweep: $(VENV)/.test
 	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
 	$(BIN)/python -m tests.fuzzing
 	$(BIN)/python -m tests.lowerings
+	$(BIN)/python -m tests.lowerings --target h100
+	$(BIN)/python -m tests.lowerings.collectives
 	$(BIN)/python -m tests.models.for_targets
+	$(BIN)/python -m tests.models.for_targets --target h100
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m tests.models --pretrained
 
 jobs: $(JOBS_VENV)/.jobs
 	$(JOBS_VENV)/bin/python -m pytest -q -m long tests/jobs
+
+versions: .venv-oldest/.ready .venv-newest/.ready
+	for each in oldest newest; do \
+		.venv-$$each/bin/python -c "import torch" && \
+		.venv-$$each/bin/python -m pytest -q --numprocesses auto --dist loadfile $(CORE) || exit 1; \
+	done
+
+# The two ends of the ranges in pyproject.toml.
+.venv-oldest/.ready: WITH_PYTHON = $(PYTHON)
+.venv-oldest/.ready: VERSIONS = torch==2.11.0 jax==0.10.2 jaxlib==0.10.2
+.venv-newest/.ready: WITH_PYTHON = $(NEWEST_PYTHON)
+.venv-newest/.ready: VERSIONS = "torch==2.14.*" "jax==0.11.*"
+.venv-oldest/.ready .venv-newest/.ready: pyproject.toml
+	$(WITH_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(VERSIONS) expecttest pytest pytest-xdist --editable .
+	touch $@
 
 # torchvision does not load beside the CPU build of torch that `.venv` may have.
 $(JOBS_VENV)/.jobs: pyproject.toml tests/jobs/constraints.txt

@@ -9,7 +9,7 @@ from bench.report import heading, row
 from bench.setting import Setting
 from bench.workloads import WORKLOADS
 from deferfuse.backends.offline.targets import TARGETS
-from deferfuse.cli.check import findings
+from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import surveying
 
 QUICK = ("chain", "norm", "adamw", "mlp")

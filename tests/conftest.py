@@ -2,12 +2,12 @@ import pytest
 import torch
 
 import deferfuse
-from deferfuse.backends.offline.targets import has_libtpu
+from deferfuse.backends.offline.targets import has_gpu_compiler, has_libtpu
 from deferfuse.frontends.device import registration
 from deferfuse.runtime.runtime import runtime
 from tests.support import forget_history
 
-pytest_plugins = ["tests.on_tpu"]
+pytest_plugins = ["tests.on_tpu", "tests.rehearsal"]
 
 MODES = {
     "strict": torch.tpu.EagerMode.DEFER_NEVER,
@@ -43,3 +43,9 @@ def fused():
 def libtpu():
     if not has_libtpu():
         pytest.skip("libtpu is not installed")
+
+
+@pytest.fixture
+def gpu_compiler():
+    if not has_gpu_compiler():
+        pytest.skip("the cuda-compiler extra is not installed")

@@ -38,10 +38,12 @@ def _parser() -> argparse.ArgumentParser:
     explain.set_defaults(run=scripts.explain)
 
     checker = commands.add_parser(
-        "check", help="run a script here, and say whether it compiles for a TPU and fits"
+        "check", help="run a script here, and say whether it compiles for a chip and fits"
     )
     add = checker.add_argument
-    add("--target", type=check.target, required=True, help="v5e, v5p, v6e or tpu7x")
+    add("--target", type=check.target, required=True, help="v5e, v5p, v6e, tpu7x or h100")
+    add("--shapes-only", action="store_true", help="compute nothing here; reads get stand-ins")
+    add("--chips", type=check.chip_count, metavar="N", help="run the script as one rank of N")
     add("--json", action="store_true", help="print JSON, and the script's own output on stderr")
     add("--write-cache", action="store_true", help="write the executables to tier 3, for the chip")
     add(

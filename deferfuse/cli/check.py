@@ -6,17 +6,14 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deferfuse.cache.tiers import Tier, configured_tiers
 from deferfuse.cli import scripts
 from deferfuse.errors import ConfigurationError
 
-if TYPE_CHECKING:
-    from deferfuse.diagnostics.survey import Survey, SurveyedGraph
-
 DEFAULT_TIMEOUT = 1800.0
+MOST_CHIPS = 4096
 
 
 def target(text: str) -> str:
@@ -34,123 +31,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-@dataclass(frozen=True)
-class Row:
-    key: str
-    ops: int
-    last_op: str
-    line: str
-    launches: int
-    compiles: bool
-    fits: bool
-    peak_hbm_bytes: int  # with the tensors that only wait on the device meanwhile
-    graph_hbm_bytes: int
-    flops: int
-    bytes_moved: int
-    compile_seconds: float
-    problem: str | None
-
-
-def _row(target: str, graph: "SurveyedGraph", limit: float, tier: Tier | None) -> Row:
-    from deferfuse.diagnostics import target_reports
-    from deferfuse.runtime import building
-
-    program, wanted = graph.program, ("executable",) if tier else ()
-    outcome = target_reports.judge(target, program, wanted, limit)
-    if outcome.answer.error is not None and graph.exact is not None:
-        program = graph.exact
-        outcome = target_reports.judge(target, program, wanted, limit)
-    answer, key = outcome.answer, target_reports.key_on(target, program, graph.key)
-    peak, problem = answer.hbm_bytes + graph.other_bytes, None
-    if outcome.is_refused:
-        problem = target_reports.refusal(target, program, outcome, limit)
-    elif answer.out_of_hbm or peak > target_reports.capacity(target):
-        problem = target_reports.shortage(target, program, answer.hbm_bytes, graph.other_bytes)
-    if tier and answer.executable:
-        tier.put(key, building.pack(list(outcome.checks), answer.executable))
-    last = program.nodes[-1].plan
-    return Row(
-        key=str(key),
-        ops=len(program.nodes),
-        last_op=last.name,
-        line=last.line,
-        launches=graph.launches,
-        compiles=not outcome.is_refused,
-        fits=problem is None,
-        peak_hbm_bytes=peak,
-        graph_hbm_bytes=answer.hbm_bytes,
-        flops=answer.flops,
-        bytes_moved=answer.bytes_moved,
-        compile_seconds=round(answer.seconds, 3),
-        problem=problem,
-    )
-
-
-def findings(
-    target: str, survey: "Survey", limit: float = DEFAULT_TIMEOUT, tier: Tier | None = None
-) -> dict[str, Any]:
-    """Compile each graph of the survey. The result is what `--json` prints."""
-    from deferfuse.diagnostics import target_reports
-
-    rows: list[Row] = []
-    for graph in survey.graphs.values():
-        if sys.stderr.isatty():
-            count = f"{len(rows) + 1} of {len(survey.graphs)}"
-            print(f"Compiling graph {count} for {target}", end="\r", file=sys.stderr, flush=True)
-        rows.append(_row(target, graph, limit, tier))
-    if sys.stderr.isatty():
-        print("\x1b[K", end="", file=sys.stderr, flush=True)
-    return {
-        "target": target,
-        "ok": all(row.problem is None for row in rows),
-        "capacity_bytes": target_reports.capacity(target),
-        "peak_hbm_bytes": max((row.peak_hbm_bytes for row in rows), default=0),
-        "graphs": [asdict(row) for row in rows],
-        "fallbacks": [
-            {"op": op, "line": line, "reason": reason, "count": count}
-            for (op, line, reason), count in survey.fallbacks.items()
-        ],
-    }
-
-
-def _table(found: dict[str, Any]) -> Iterator[str]:
-    from deferfuse.diagnostics.target_reports import in_units
-
-    capacity = found["capacity_bytes"]
-    lines = [["last op", "ops", "launches", "peak HBM", f"of {in_units(capacity)}"]]
-    lines[0] += ["FLOPs", "compile time", "verdict"]
-    for row in (Row(**each) for each in found["graphs"]):
-        memory = [in_units(row.peak_hbm_bytes), f"{row.peak_hbm_bytes / capacity:.1%}"]
-        lines.append(
-            [
-                f"{row.last_op} at {row.line}",
-                str(row.ops),
-                str(row.launches),
-                *(memory if row.compiles else ["-", "-"]),
-                f"{row.flops:.3g}" if row.fits or row.flops else "-",
-                f"{row.compile_seconds:.1f} s",
-                "ok" if row.fits else "DOES NOT FIT" if row.compiles else "REFUSED",
-            ]
+def chip_count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= MOST_CHIPS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of chips from 1 to {MOST_CHIPS}"
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for first, *figures, last in lines:
-        yield "  ".join([first.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last])
-    yield f"\nFallbacks to the CPU:{'' if found['fallbacks'] else ' none'}"
-    for each in found["fallbacks"]:
-        yield f"  {each['count']} x {each['op']} at {each['line']}: {each['reason']}"
-    passed = sum(row["fits"] for row in found["graphs"])
-    yield (
-        f"{passed} of {len(found['graphs'])} graphs compile for {found['target']} and fit. "
-        "The figures are the compiler's estimates."
-    )
-
-
-def _problems(found: dict[str, Any]) -> Iterator[str]:
-    yield from (row["problem"] for row in found["graphs"] if row["problem"])
-    if found["script_status"]:
-        yield f"The script ended with status {found['script_status']}; later graphs are unchecked."
-    elif not found["graphs"]:
-        yield "Nothing was checked: the script ran no op on the tpu device or in defer_and_fuse()."
+    return int(text)
 
 
 @contextlib.contextmanager
@@ -168,7 +54,13 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _tier3() -> Tier:
+def _tier3(options: argparse.Namespace) -> Tier:
+    from deferfuse.backends.offline import targets
+
+    if not targets.is_tpu(options.target):
+        raise ConfigurationError("--write-cache needs a TPU: a GPU's code is tuned on the GPU.")
+    if (options.chips or 1) > 1:
+        raise ConfigurationError("--write-cache serves one chip: in a slice each has its own code.")
     for tier in configured_tiers():
         if tier.number == 3:
             return tier
@@ -180,23 +72,41 @@ def run(options: argparse.Namespace) -> int:
 
     script = scripts.find(options.script)
     targets.require_compiler(options.target)
-    tier = _tier3() if options.write_cache else None
+    tier = _tier3(options) if options.write_cache else None
+    from deferfuse.cli import check_report
+    from deferfuse.diagnostics import stand_ins
+    from deferfuse.diagnostics.findings import findings
     from deferfuse.diagnostics.survey import surveying
+    from deferfuse.distributed import alone
 
+    if options.shapes_only:
+        stand_ins.compute_nothing()
+    if options.chips:
+        alone.stand_for(options.chips)
     quiet = _output_to_stderr() if options.json else contextlib.nullcontext()
+    progress = check_report.Progress()
     # While the script's variables live, so do the ops that they are waiting for.
     variables: dict[str, Any] = {}
-    with quiet, surveying(options.target) as survey:
+    with quiet, surveying(options.target, progress.show) as survey:
         status = scripts.run(script, options.arguments, variables)
     variables.clear()
-    found = findings(options.target, survey, options.timeout, tier) | {"script_status": status}
-    problems = list(_problems(found))
+    progress.clear()
+    found = findings(options.target, survey, options.timeout, tier, progress.show) | {
+        "chips": options.chips or 1,
+        "shapes_only": options.shapes_only,
+        "stand_ins": stand_ins.report(),
+        "stopped_at": next(iter(stand_ins.endless_lines), None),
+        "script_status": status,
+    }
+    progress.clear()
+    problems = list(check_report.problems(found))
     if tier is not None:
         tier.flush()
         if tier.has_failed:
             problems.append(f"The executables could not be written to {tier.store.location}.")
     found |= {"ok": not problems, "problems": problems}
-    print(json.dumps(found, indent=1) if options.json else "\n".join(_table(found)), flush=True)
+    text = json.dumps(found, indent=1) if options.json else "\n".join(check_report.table(found))
+    print(text, flush=True)
     for problem in problems:
         print(f"deferfuse: {problem}", file=sys.stderr)
     return int(bool(problems))

@@ -15,6 +15,7 @@ class When(enum.Enum):
 
     IMPORT = "when deferfuse is imported, since the first use would be too late"
     FIRST_USE = "at the first use of the device, a block or a process group"
+    CHECK = "by an option of `deferfuse check`"
     LIBRARY = "when the library is imported"
 
 
@@ -125,6 +126,24 @@ DDP_STREAMS = Patch(
     "torch.nn.parallel._functions:_streams",
     None,
     "With `device_ids=[local_rank]`, DDP looks in this list, which is made for one device.",
+)
+
+# deferfuse check
+
+ITEM = Patch(
+    "torch:Tensor.item", None, "A stand-in that it gives is followed to its uses.", When.CHECK
+)
+RENDEZVOUS = Patch(
+    "torch.distributed.distributed_c10d:rendezvous",
+    "url, rank, world_size",
+    "It would wait for ranks that are only imagined.",
+    When.CHECK,
+)
+NEW_GROUPS = Patch(
+    "torch.distributed.distributed_c10d:_new_process_group_helper",
+    "group_size, group_rank, global_ranks_in_group, backend",
+    "A group of gloo's would wait for ranks that are only imagined.",
+    When.CHECK,
 )
 
 # Blocks

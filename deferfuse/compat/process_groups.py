@@ -16,6 +16,11 @@ def gloo_on(host: str, store: Any, rank: int, size: int, timeout: timedelta) -> 
     return dist.ProcessGroupGloo(store, rank, size, settings)
 
 
+def echoing_backend(rank: int, size: int) -> Any:
+    """It talks to nobody. A gather repeats this rank's part, and a reduction changes nothing."""
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
 def serve_cpu_tensors(group: dist.ProcessGroup, gloo: Any) -> None:
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)

@@ -13,8 +13,9 @@ import torch
 from torch._ops import OperatorBase
 from torch._ops import OpOverload as Op
 from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["Op", "OperatorBase"]
+__all__ = ["Op", "OperatorBase", "tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
 Key = torch._C.DispatchKey
@@ -175,3 +176,15 @@ def onednn_dtypes() -> list[str]:
         "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported(),
     }
     return [name for name in has if has[name]]
+
+
+def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, without calling a method that a wrapper may have replaced."""
+    tables = (vars(module).get(name, {}) for name in ("_parameters", "_buffers"))
+    return [each for table in tables for each in list(table.values()) if each is not None]
+
+
+def wrapped_tensors(tensor: torch.Tensor) -> list[Any]:
+    """What a subclass such as DTensor holds. Nothing, for a tensor with a storage of its own."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return [] if flatten is None else [getattr(tensor, name) for name in flatten()[0]]

@@ -2,11 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from deferfuse.backends.pjrt import client
 from deferfuse.cache.key import CacheKey, key_of
+from deferfuse.diagnostics.holdings import Holdings, Owners
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.record import native, startup
@@ -27,13 +30,19 @@ class SurveyedGraph:
     launches: int = 0
     # The most that tensors which the program does not read held on the device at its launch.
     other_bytes: int = 0
+    holdings: Holdings = field(default_factory=Holdings)  # of all tensors, at that launch
 
 
 @dataclass
 class Survey:
     graphs: dict[CacheKey, SurveyedGraph] = field(default_factory=dict)
     fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # as the journal's
+    # The launches between an optimizer's last two steps.
+    step: Counter[CacheKey] = field(default_factory=Counter)
+    owners: Owners = field(default_factory=Owners)
+    show: Callable[[str], None] = lambda progress: None
     _last: tuple[int, CacheKey] | None = None
+    _launches_at: dict[int, Counter[CacheKey]] = field(default_factory=dict)  # by optimizer
 
     def _graph_of(self, recipe: Recipe) -> SurveyedGraph:
         exact = None if recipe.padding is None else recipe.padding.exact
@@ -47,7 +56,15 @@ class Survey:
             read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
             # Weights that `to_empty` made take no memory here, but will once they are loaded.
             others = runtime.bytes_held({*read, *region.dropped}) + native.shim.unwritten_bytes()
-            graph.other_bytes = max(graph.other_bytes, others)
+            if graph.launches == 1 or others > graph.other_bytes:
+                graph.other_bytes, graph.holdings = others, self.owners.measure()
+                self.show(f"Running the script: {len(self.graphs)} graphs so far")
+
+    def see_step(self, optimizer: object, *_: object) -> None:
+        launches = Counter({key: graph.launches for key, graph in self.graphs.items()})
+        if (earlier := self._launches_at.get(id(optimizer))) is not None:
+            self.step = launches - earlier
+        self._launches_at[id(optimizer)] = launches
 
     def see_what_is_left(self) -> None:
         """Add the regions that a failure holds up, and the ops that nothing has read."""
@@ -56,7 +73,10 @@ class Survey:
                 self._graph_of(recipe)
         for program in pending_programs(()):
             key = key_of(program, options_key())
-            graph = SurveyedGraph(key, program, other_bytes=native.shim.unwritten_bytes())
+            # Its inputs are counted with it.
+            read = sum(each.nbytes for each in program.inputs.values())
+            others = max(runtime.bytes_held(()) - read, 0) + native.shim.unwritten_bytes()
+            graph = SurveyedGraph(key, program, None, 0, others, self.owners.measure())
             self.graphs.setdefault(key, graph)
 
 
@@ -79,10 +99,14 @@ def planning_for(target: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def surveying(target: str) -> Iterator[Survey]:
+def surveying(target: str, show: Callable[[str], None] = Survey.show) -> Iterator[Survey]:
     """The survey is complete when the block ends."""
-    survey, earlier = Survey(), Counter(journal.all_fallbacks)
-    with planning_for(target):
+    survey, earlier = Survey(show=show), Counter(journal.all_fallbacks)
+    with (
+        planning_for(target),
+        survey.owners.watching(),
+        register_optimizer_step_post_hook(survey.see_step),
+    ):
         runtime.observe(survey.see)
         try:
             yield survey

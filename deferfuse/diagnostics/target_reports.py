@@ -61,7 +61,7 @@ def key_on(target: str, program: Program, local: CacheKey) -> CacheKey:
 def judge(
     target: str, program: Program, wanted: tuple[str, ...] = (), limit: float = math.inf
 ) -> Outcome:
-    """`wanted` and `limit` are as for `compiling.compile_apart`, and it may name "stablehlo" too."""
+    """`wanted` and `limit` are as for `compile_apart`, and it may name "stablehlo" too."""
     with client.aiming_at(target):
         try:
             module, checks = building.lower(program)

@@ -280,8 +280,8 @@ class Calls:
 
     def _widest(self, counts: list[list[int]]) -> int:
         """The largest part that any rank sends. Only sizes pass through the host."""
-        if self.session is None:
-            return counts[0][0]
+        if self.session is None or self.session.link.is_imagined:
+            return max(*counts[0], *counts[1])
         table = self.session.agreement.exchange(self._policy, "sizes", counts, "all_to_all")
         for sender, (sent, _) in enumerate(table):
             for receiver, (_, expected) in enumerate(table):

@@ -16,7 +16,7 @@ from deferfuse.backends.tpu import slices
 from deferfuse.compat import patches, process_groups
 from deferfuse.compat.untraced import untrace_members, untraced
 from deferfuse.config import DEVICE_NAME
-from deferfuse.distributed import addresses, functional
+from deferfuse.distributed import addresses, alone, functional
 from deferfuse.distributed.link import FAILED, LEFT
 from deferfuse.distributed.work import CombinedWork
 from deferfuse.distributed.world import World
@@ -54,7 +54,13 @@ def _routed(*older_names: str) -> Callable[[Callable[..., Work]], Any]:
                 return group._on_host(name, arguments, keywords)
             if len(kinds) > 1:
                 raise ValueError(f"tpu_dist: {name} got tensors on {' and '.join(sorted(kinds))}.")
-            work = method(group, *arguments, **keywords)
+            if isinstance(group._world, alone.LoneWorld):
+                with alone.passing_integers(
+                    functools.partial(group._on_host, name), (arguments, keywords)
+                ):
+                    work = method(group, *arguments, **keywords)
+            else:
+                work = method(group, *arguments, **keywords)
             if group._coalesced is not None:
                 group._coalesced.append(work)
             return work
@@ -85,8 +91,8 @@ class Group(ProcessGroup):
         self._calls: Calls | None = None
         self._coalesced: list[Work] | None = None
         self._is_shut_down = False
-        host = addresses.LOOPBACK if world is None else world.host
-        gloo = process_groups.gloo_on(host, store, rank, size, options.timeout)
+        on_loopback = functools.partial(process_groups.gloo_on, addresses.LOOPBACK)
+        gloo = (world.host_backend if world else on_loopback)(store, rank, size, options.timeout)
         # Calls on this object come back to its own methods, so gloo needs a second one.
         self._host = ProcessGroup(store, rank, size)
         for group in (self, self._host):
@@ -293,7 +299,8 @@ def create(options: Any) -> Group:
     store = dist.PrefixStore(f"{round_number}/", options.store)
     is_new = _world is None and size > 1
     if is_new:
-        _world = World(store, rank, members, options.timeout.total_seconds())
+        kind = World if alone.job_size is None else alone.LoneWorld
+        _world = kind(store, rank, members, options.timeout.total_seconds())
     world, is_named = _world if size > 1 else None, process_groups.was_backend_named()
     if world is not None and not set(members) <= set(world.names):
         raise ValueError(

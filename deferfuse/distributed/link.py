@@ -77,6 +77,8 @@ def _start_coordinator(store: Any, host: str, size: int) -> socket.socket:
 class Link:
     """Ranks are positions in `names`, which holds the numbers that the user knows them by."""
 
+    is_imagined = False
+
     def __init__(
         self,
         store: Any,
@@ -94,11 +96,14 @@ class Link:
         self._on_connect = on_connect
         self._replies: dict[tuple[str, Any], Any] = {}
         self._sending = threading.Lock()
-        if rank == 0:
-            self._line = _start_coordinator(store, host, len(names))
+        self._join(store, host)
+
+    def _join(self, store: Any, host: str) -> None:
+        if self.rank == 0:
+            self._line = _start_coordinator(store, host, len(self.names))
         else:
             far_host, port, secret = json.loads(store.get("coordinator"))
-            self._line = _dial(far_host, port, secret, rank)
+            self._line = _dial(far_host, port, secret, self.rank)
         self._reader = threading.Thread(target=self._read, name="deferfuse-link", daemon=True)
 
     def start(self) -> None:

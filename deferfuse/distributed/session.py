@@ -25,11 +25,14 @@ _DEBUG = EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
 _IDLE_SECONDS = 0.5
 
 
+def use_devices(own: Any, ids: Sequence[int]) -> None:
+    if own is not client.device():
+        runtime.change_device(own)
+    cluster.assign(ids)
+
+
 class Session:
-    def __init__(self, link: Link, stage: str, device: Any, device_ids: Sequence[int]) -> None:
-        if device is not client.device():
-            runtime.change_device(device)
-        cluster.assign(device_ids)
+    def __init__(self, link: Link, stage: str) -> None:
         self.link, self.stage = link, stage
         self.watchdog = Watchdog(link)
         self.agreement = Agreement(link, self.watchdog)

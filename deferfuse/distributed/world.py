@@ -10,11 +10,13 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from torch.distributed import DistBackendError
 
 from deferfuse import config
+from deferfuse.compat import process_groups
 from deferfuse.distributed import addresses
 from deferfuse.distributed.link import FAILED, HEARTBEAT_SECONDS, LEFT, Link
 from deferfuse.distributed.watchdog import end_process
@@ -41,10 +43,17 @@ class World:
         self._lock = threading.Lock()
         self._connector: threading.Thread | None = None
         self._connection: Future[Any] = Future()
-        self.host = addresses.choose(store, rank, len(names))
-        self.link = Link(store, self.host, rank, names, self._start_connecting)
+        self.link = self._make_link(store)
         self.link.start()
         atexit.register(self._at_exit)
+
+    def _make_link(self, store: Any) -> Link:
+        self.host = addresses.choose(store, self.rank, len(self.names))
+        return Link(store, self.host, self.rank, self.names, self._start_connecting)
+
+    def host_backend(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        """What serves a group's CPU tensors."""
+        return process_groups.gloo_on(self.host, store, rank, size, timeout)
 
     def _start_connecting(self, address: str) -> None:
         self._connector = threading.Thread(
@@ -80,7 +89,7 @@ class World:
             if self.session is None:
                 self.link.send("connect")
                 registration.activate()
-                from deferfuse.distributed.session import Session
+                from deferfuse.distributed.session import Session, use_devices
 
                 # Once the connector runs, it has the better account of any failure.
                 self.link.wait_for(
@@ -89,7 +98,8 @@ class World:
                 if not self.link.wait_for(self._connection.done, (), 2 * self.seconds, _CONNECTING):
                     raise DistBackendError(f"tpu_dist: {_CONNECTING} timed out.")
                 connection, ids = self._connection.result()
-                self.session = Session(self.link, self.stage, connection.device, ids)
+                use_devices(connection.device, ids)
+                self.session = Session(self.link, self.stage)
                 # Handlers run last to first, and the runtime's own waits for the device.
                 atexit.unregister(self._at_exit)
                 atexit.register(self._at_exit)

@@ -12,6 +12,7 @@ from deferfuse.ops.registry import OpSpec
 
 DOUBLES = (torch.float64, torch.complex128)
 EVERY_DTYPE = tuple(FROM_TORCH)
+INTEGERS = tuple(each for each in EVERY_DTYPE if not (each.is_floating_point or each.is_complex))
 
 
 def declines(backend: Backend, spec: OpSpec, dtypes: Iterable[torch.dtype]) -> bool:

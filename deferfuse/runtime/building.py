@@ -3,10 +3,12 @@
 import json
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from typing import cast
 
 import torch
 
 from deferfuse import ops, spans
+from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import client, cluster, compiler
 from deferfuse.backends.pjrt.buffers import is_out_of_memory
 from deferfuse.backends.pjrt.compiler import Executable
@@ -85,7 +87,17 @@ def _first_refused(program: Program) -> int:
     return fails - 1
 
 
+def _hollow(program: Program) -> Compiled:
+    if program.bounds is not None:
+        lower(program)  # which refuses a padding, as it would in a real run
+    return Compiled(
+        cast(Executable, hollow.HollowExecutable(program, _result_types(program, []))), []
+    )
+
+
 def build(program: Program) -> Compiled:
+    if hollow.is_on():
+        return _hollow(program)
     try:
         return _compile(program)
     except CompileError:

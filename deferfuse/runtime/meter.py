@@ -24,8 +24,7 @@ class Footprint(NamedTuple):
     ) -> "Footprint":
         """`results` are those of one launch, by place."""
         sizes = {place: size_of(buffer) for place, buffer in results.items()}
-        planned = executable.loaded.get_compiled_memory_stats()
-        working = sum(sizes.values()) + planned.temp_size_in_bytes - planned.alias_size_in_bytes
+        working = sum(sizes.values()) + executable.working_bytes
         for place in transient:
             sizes.pop(place, None)
         return cls(list(sizes.items()), sum(sizes.values()), working)

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from deferfuse.backends.pjrt.buffers import Buffer, DeviceError, download, is_out_of_memory
+from deferfuse.backends.pjrt import client
+from deferfuse.backends.pjrt.buffers import (
+    Buffer,
+    DeviceError,
+    download,
+    is_out_of_memory,
+    prefetch,
+)
 from deferfuse.errors import CompileError, user_line
 from deferfuse.graph.failures import checks_in, stand_in
 from deferfuse.graph.region import FIRST_INPUT, Region
@@ -109,6 +116,8 @@ class PendingErrors:
         self.unsettled.append(
             _Launch(region, recipe, checks, flags if checks else None, region.first, self.skips)
         )
+        if checks and not client.backend().is_host:
+            prefetch(flags)
         if checks or not self.suspects.isdisjoint(region.inputs):
             self.suspects.update(map(region.first.__add__, recipe.new_places))
         while self.unsettled:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from deferfuse import config, spans
+from deferfuse.backends import hollow
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.cache import memory_maps
 from deferfuse.cache.key import CacheKey
@@ -58,7 +59,7 @@ class Pool:
 
     def configure(self) -> None:
         self.tier1.limit = config.tier1_size()
-        self.tiers = configured_tiers()
+        self.tiers = [] if hollow.is_on() else configured_tiers()
 
     def owns_this_thread(self) -> bool:
         return threading.current_thread().name.startswith(_THREAD_NAME)
@@ -183,7 +184,7 @@ class Pool:
         start = time.perf_counter()
         compiled = building.build(build.program)
         build.outcome = "compiled"
-        counters.compiles += 1
+        counters.compiles += not hollow.is_on()
         seconds = time.perf_counter() - start
         counters.compile_seconds += seconds
         notices.compiled(build, seconds, is_kept=bool(self.tiers))

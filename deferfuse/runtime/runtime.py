@@ -10,6 +10,7 @@ import numpy as np
 from torch import are_deterministic_algorithms_enabled as _is_deterministic
 
 from deferfuse import spans
+from deferfuse.backends.hollow import HollowBuffer
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.backends.pjrt.compiler import DETERMINISTIC
@@ -77,7 +78,8 @@ class Runtime:
                 # Finding the user's line for each op would cost as much as its launch.
                 if reason is not Reason.DEBUG:
                     journal.note_cut(reason)
-            self._queue.advance(wait or bool(self._pool.forbidden))
+            # An observer must find the program as it was at the cut.
+            self._queue.advance(wait or bool(self._pool.forbidden or self._queue.observer))
 
     def submit_op(self, take: TakeRegion) -> None:
         """`submit` for Strict mode."""
@@ -175,10 +177,10 @@ class Runtime:
 
     # Values
 
-    def upload(self, array: np.ndarray) -> int:
+    def upload(self, array: np.ndarray, blocks: bool = True) -> int:
         """Return the id of a new value that holds a copy of `array`."""
         try:
-            buffer = buffers.upload(array)
+            buffer = buffers.upload(array, blocks)
         except DeviceError as error:
             raise Fault.of(error).at_call() from None
         with self._lock:
@@ -208,6 +210,11 @@ class Runtime:
         """Whether reading the value would wait for nothing."""
         buffer = self._values.buffers.get(identity)
         return buffer is not None and buffers.is_ready(buffer) and not self._queue.regions
+
+    def was_kept(self, identity: int) -> bool:
+        """Whether a value has its true data, although nothing is computed."""
+        buffer = self._values.buffers.get(identity)
+        return isinstance(buffer, HollowBuffer) and buffer.data is not None
 
     def prefetch(self, identity: int) -> None:
         if (buffer := self._values.buffers.get(identity)) is not None:

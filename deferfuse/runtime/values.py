@@ -5,6 +5,7 @@ A value is *pending* while its op is on a tape, *scheduled* while its region is 
 says so.
 """
 
+import contextlib
 from collections.abc import Collection
 from itertools import count
 from typing import Any
@@ -77,13 +78,17 @@ class ValueTable:
 
     def read(self, identity: int) -> np.ndarray:
         """Wait for a value whose region has been launched."""
-        errors = self.errors
+        errors, array = self.errors, None
+        if errors.unsettled and identity in self.buffers:
+            # The flags are on their way, and then need no trip of their own.
+            with contextlib.suppress(DeviceError):
+                array = buffers.download(self.buffers[identity])
         errors.settle(identity)
         if (fault := errors.failed.get(identity) or errors.affected.get(identity)) is not None:
             if fault in errors.unreported or identity not in errors.failed:
                 errors.report()
             raise fault.at_read()
-        array = buffers.download(self.buffers[identity])
+        array = buffers.download(self.buffers[identity]) if array is None else array
         true = self.true_shapes.get(identity)
         return array if true is None else refitting.trimmed(array, true)
 

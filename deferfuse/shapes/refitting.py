@@ -5,6 +5,7 @@ import time
 import numpy as np
 from jax import Array, lax
 
+from deferfuse.backends.hollow import HollowBuffer
 from deferfuse.backends.pjrt import buffers, client, compiler
 from deferfuse.backends.pjrt.buffers import Buffer
 from deferfuse.backends.pjrt.compiler import Executable
@@ -66,6 +67,8 @@ class Refitter:
     def refitted(
         self, identity: int, buffer: Buffer, true: Sizes, wanted: ArrayType, may_compile: bool
     ) -> Buffer:
+        if isinstance(buffer, HollowBuffer):
+            return HollowBuffer(wanted.shape, wanted.dtype, buffer.stand_in)
         if client.backend().is_host:
             return _padded_on_host(buffers.download(buffer), true, wanted)
         self._keeps_uploads = True

@@ -40,7 +40,6 @@ def plans_of(call):
         plans.append(made.plan)
         return made
 
-    recorder.Recorder.forget_signatures()
     with (
         mock.patch.object(recorder, "make_plan", noting),
         torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE),

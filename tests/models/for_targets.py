@@ -1,4 +1,4 @@
-"""Compile three training steps, and every tiny model's forward pass, for chips that are not here."""
+"""Compile three training steps, and every tiny model's forward pass, for absent chips."""
 
 import argparse
 import sys
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from bench import models, workloads
 from bench.setting import Setting
 from deferfuse.backends.offline.targets import TARGETS
-from deferfuse.cli.check import findings
+from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import surveying
 from deferfuse.diagnostics.target_reports import in_units
 

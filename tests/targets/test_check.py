@@ -12,8 +12,9 @@ from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
 from deferfuse.cache.key import key_of
 from deferfuse.cache.tiers import configured_tiers
-from deferfuse.cli import check, main
+from deferfuse.cli import main
 from deferfuse.diagnostics import target_reports
+from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import surveying
 from deferfuse.runtime import building
 from tests.support import on_device, run_python
@@ -68,10 +69,10 @@ def test_tensors_that_wait_on_the_device_count_against_its_memory(monkeypatch):
     waiting, used = on_device(2**18), on_device(8)
     with surveying("v6e") as survey:
         used.neg().cpu()
-    (graph,) = check.findings("v6e", survey)["graphs"]
+    (graph,) = findings("v6e", survey)["graphs"]
     assert graph["fits"] and graph["peak_hbm_bytes"] - graph["graph_hbm_bytes"] >= waiting.nbytes
     monkeypatch.setattr(target_reports, "capacity", lambda target: waiting.nbytes)
-    assert "of other tensors" in check.findings("v6e", survey)["graphs"][0]["problem"]
+    assert "of other tensors" in findings("v6e", survey)["graphs"][0]["problem"]
 
 
 def test_a_compile_that_crawls_is_stopped(script, capfd, erfc_lowered_as):

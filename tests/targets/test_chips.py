@@ -138,3 +138,15 @@ def test_each_chip_of_each_slice_has_keys_of_its_own(monkeypatch):
 
     keys = [key for shape in ((1, 1), (2, 2), (1, 4)) for key in described(*shape)]
     assert len(set(keys)) == len(keys) == 9
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("", "{}=false"), (" --other=1 {}=true", "--other=1 {}=false"), ("{}=1", "{}=1")],
+)
+def test_the_launch_barrier_that_jax_turns_on_is_turned_off(host, monkeypatch, given, expected):
+    flag = "--xla_tpu_use_enhanced_launch_barrier"
+    os.environ["LIBTPU_INIT_ARGS"] = given.format(flag)
+    monkeypatch.setattr(client.jax, "local_devices", lambda backend: [dict(os.environ)])
+    assert client._discover()[1]["LIBTPU_INIT_ARGS"] == expected.format(flag)
+    assert os.environ["LIBTPU_INIT_ARGS"] == given.format(flag)

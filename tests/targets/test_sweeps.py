@@ -7,7 +7,7 @@ from jax import lax
 
 import deferfuse
 from deferfuse.backends.pjrt import client
-from deferfuse.cli.check import findings
+from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import planning_for
 from deferfuse.runtime import building
 from tests.lowerings import cases, leaks, sweep

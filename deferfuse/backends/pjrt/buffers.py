@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from deferfuse import spans
+from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import client
 from deferfuse.compat import jax_internals
 from deferfuse.compat.jax_internals import xla_client
@@ -67,9 +68,16 @@ def _put(array: np.ndarray, semantics: Any) -> Buffer:
     )
 
 
-def upload(array: np.ndarray) -> Buffer:
-    """Copy `array` to the device. The host may change it as soon as this returns."""
+def upload(array: np.ndarray, blocks: bool = True) -> Buffer:
+    """Copy `array` to the device. The host may change it as soon as this returns.
+
+    Unless it `blocks`, PjRt is left to send a copy on the host in its own time.
+    """
+    if hollow.is_on():
+        return hollow.HollowBuffer.of(array)
     with spans.span("transfer_to_device"):
+        if not blocks and not client.backend().is_host:
+            return _put(array.copy(), _SHARE)
         return _put(array, _COPY_NOW)
 
 
@@ -83,7 +91,7 @@ def _view_of(address: int, kind: ArrayType) -> Buffer | None:
 
 def borrow(address: int, kind: ArrayType) -> Buffer:
     """Host memory as a buffer, which must never be donated, and may be that very memory."""
-    view = _view_of(address, kind) if client.backend().is_host else None
+    view = _view_of(address, kind) if client.backend().is_host and not hollow.is_on() else None
     return upload(array_at(None, address, kind)) if view is None else view
 
 
@@ -98,6 +106,8 @@ def prefetch(buffer: Buffer) -> None:
 
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
+    if isinstance(buffer, hollow.HollowBuffer):
+        return buffer.read()
     if spans.enabled:
         with spans.span("wait"):
             buffer.block_until_ready()

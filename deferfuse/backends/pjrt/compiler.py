@@ -92,10 +92,9 @@ class Executable:
         self.has_run = False  # to its end, as far as anyone has waited to see
         self._execute = loaded.execute_sharded
         memory = loaded.get_compiled_memory_stats()
-        # The bytes that a launch takes, beyond those of its inputs.
-        self.needs = (
-            memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-        )
+        # The bytes that a launch takes beyond those of its inputs: without its results, and with.
+        self.working_bytes = memory.temp_size_in_bytes - memory.alias_size_in_bytes
+        self.needs = self.working_bytes + memory.output_size_in_bytes
         self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
 
     @classmethod

@@ -46,7 +46,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if target.device == DEVICE:
-        transfers.upload(target, source if source.is_cpu else source.cpu())
+        transfers.upload(target, source if source.is_cpu else source.cpu(), not non_blocking)
     elif not target.is_meta:
         (transfers.start_download if non_blocking else transfers.download)(target, source)
     return target

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.compat.torch_internals import is_all_zeros, viewed_by
 from deferfuse.frontends.device.downloads import Downloading, downloads
@@ -21,13 +22,13 @@ _MOST_NUMPY_AXES = 64
 _SMALL_BYTES = 2**16
 
 
-def store(tensor: torch.Tensor, array: np.ndarray) -> None:
+def store(tensor: torch.Tensor, array: np.ndarray, blocks: bool = True) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
     own = native.shim.own_tape()
     own.frontend.cuts.cut_if_due()
     own.hold(array.nbytes)
     collect()
-    assign(tensor, ArrayType(array.shape, array.dtype), runtime.upload(array))
+    assign(tensor, ArrayType(array.shape, array.dtype), runtime.upload(array, blocks))
 
 
 def fetch(tensor: torch.Tensor, reason: Reason = Reason.READ) -> np.ndarray:
@@ -51,7 +52,26 @@ def _is_laid_out_like(source: torch.Tensor, target: torch.Tensor) -> bool:
     return same_kind and source.shape == target.shape and same_order and not is_all_zeros(source)
 
 
-def upload(target: torch.Tensor, source: torch.Tensor) -> None:
+def _converted(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    copy = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="cpu")
+    if hollow.is_on() and not _may_be_kept(target):
+        source.expand(target.shape)  # which checks the shapes, and reads nothing
+        return copy
+    return copy.copy_(source)
+
+
+def _may_be_kept(tensor: torch.Tensor) -> bool:
+    return hollow.keeps(ArrayType(tuple(tensor.shape), FROM_TORCH.get(tensor.dtype, BYTE)))
+
+
+def is_known_without_computing(tensor: torch.Tensor) -> bool:
+    """With shapes alone: whether it holds a few integers that were uploaded, or nothing yet."""
+    if not hollow.is_on() or not _may_be_kept(tensor) or (value := value_of(tensor)) is None:
+        return False
+    return value == 0 or runtime.was_kept(value)
+
+
+def upload(target: torch.Tensor, source: torch.Tensor, blocks: bool = True) -> None:
     """`target.copy_(source)` for a CPU source. Host data is copied before this returns."""
     downloads.finish_if_writing(source)
     base = base_of(target)
@@ -59,13 +79,11 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     if not dense or target.nbytes != base.nbytes or target.is_conj() or target.is_neg():
         # A source that broadcasts is sent as it is. The device's copy checks the shapes.
         staged = torch.empty(source.shape, dtype=target.dtype, device=DEVICE)
-        upload(staged, source)
+        upload(staged, source, blocks)
         target.copy_(staged)
         return
     if not _is_laid_out_like(source, target):
-        source = torch.empty_strided(
-            target.shape, target.stride(), dtype=target.dtype, device="cpu"
-        ).copy_(source)
+        source = _converted(source, target)
     if target.numel():
         kind = (
             base
@@ -74,7 +92,7 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
         )
         if kind.ndim > _MOST_NUMPY_AXES:
             kind = ArrayType((kind.size,), kind.dtype)
-        store(target, buffers.array_at(source, source.data_ptr(), kind))
+        store(target, buffers.array_at(source, source.data_ptr(), kind), blocks)
 
 
 def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:

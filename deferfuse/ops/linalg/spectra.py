@@ -98,12 +98,15 @@ def _eig(matrix: Array, with_vectors: bool, require: Require) -> list[Array]:
     )
 
 
-@lowering(aten.linalg_eig, limits={"tpu": EVERY_DTYPE})
+_ONLY_ON_A_CPU = {"tpu": EVERY_DTYPE, "cuda": EVERY_DTYPE}
+
+
+@lowering(aten.linalg_eig, limits=_ONLY_ON_A_CPU)
 def eigenpairs(matrix: Array, *, require: Require) -> list[Array]:
     return _eig(matrix, True, require)
 
 
-@lowering(aten._linalg_eigvals, aten.linalg_eigvals.out, limits={"tpu": EVERY_DTYPE})
+@lowering(aten._linalg_eigvals, aten.linalg_eigvals.out, limits=_ONLY_ON_A_CPU)
 def eigenvalues(matrix: Array, *, require: Require) -> Array:
     return _eig(matrix, False, require)[0]
 

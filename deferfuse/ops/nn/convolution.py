@@ -9,12 +9,14 @@ from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.dtypes import cast, widen
+from deferfuse.ops.limits import INTEGERS
 from deferfuse.ops.nn.convolution_forms import Convolution
 from deferfuse.ops.nn.resampling import Taps, resample, resample_backward
 from deferfuse.ops.nn.spatial import Sizes, per_axis
 from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.sizes import as_number, counting, fitted, varies
 
+_LIMITS = {"tpu": [torch.int64], "cuda": INTEGERS}
 _SETTINGS = frozenset({"stride", "padding", "dilation", "output_padding", "groups"})
 
 
@@ -40,7 +42,7 @@ def _apply(maps: Convolution, weight: Array, name: str, *operands: Array) -> Arr
     aten.convolution,
     aten._convolution.default,
     static=_SETTINGS,
-    limits={"tpu": [torch.int64]},
+    limits=_LIMITS,
     shapes=Shapes.CONVOLUTION,
     pads=True,
 )
@@ -104,7 +106,7 @@ def convolution_backward(
     )
 
 
-@lowering(aten.conv_tbc, limits={"tpu": [torch.int64]}, pads=True)
+@lowering(aten.conv_tbc, limits=_LIMITS, pads=True)
 def conv_tbc(
     source: Array, weight: Array, bias: Array, padding: int, *, result: ArrayType, precision: str
 ) -> Array:

@@ -44,12 +44,22 @@ def topology_aware_mesh(mesh_shape: Sequence[int]) -> torch.Tensor:
         raise TypeError(f"mesh_shape must be a sequence of integers, not {mesh_shape!r}.") from None
     if min(shape, default=0) < 1 or math.prod(shape) != size:
         raise ValueError(f"mesh_shape {tuple(shape)} must be positive sizes of product {size}.")
-    if size == 1 or not slices.attached_chips()[0]:
+    from deferfuse.distributed import alone, group
+
+    if size == 1 or not (alone.job_size or slices.attached_chips()[0]):
         return torch.arange(size, device="cpu").view(shape)
-    from deferfuse.backends.pjrt import cluster
-    from deferfuse.distributed import group
+    from deferfuse.backends.offline import targets
+    from deferfuse.backends.pjrt import client, cluster
 
     if (world := group.current_world()) is None or world.names != list(range(size)):
         raise RuntimeError("topology_aware_mesh needs a tpu_dist group of all ranks, in order.")
     world.open()
-    return lay_out(shape, cluster.devices_of(range(size)))
+    if not alone.job_size:
+        ranks = lay_out(shape, cluster.devices_of(range(size)))
+    elif (target := client.planned_target()) in targets.TPUS:
+        ranks = lay_out(shape, targets.first_devices(target, size))
+    else:
+        ranks = torch.arange(size, device="cpu").view(shape)
+    for axis, length in enumerate(shape):
+        cluster.note_groups(ranks.movedim(axis, -1).reshape(-1, length).tolist())
+    return ranks
