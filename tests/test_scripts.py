@@ -28,11 +28,11 @@ SCRIPTS = {
     "tests.opinfo softmax --padded --dtypes float32 --samples 1 --in-process": "ran padded",
     "tests.opinfo mm --products --autocast --dtypes float32 --checks transposed": "1 of 1",
 }
-FOR_A_TPU = {
-    "bench.tpu_estimates chain": "Large elementwise chain",
-    "bench.attention_memory": "MiB",
-    "tests.lowerings add --dtypes float32 --samples 1 --again": "| float32 |",
-    "tests.models.for_targets qwen2": "1 of 1 compile",
+FOR_A_TARGET = {
+    "bench.tpu_estimates chain --target": "Large elementwise chain",
+    "tests.lowerings add --dtypes float32 --samples 1 --again --target": "| float32 |",
+    "tests.lowerings.collectives --meshes 1": "7 modules",
+    "tests.models.for_targets qwen2 --target": "1 of 1 compile",
 }
 
 
@@ -49,9 +49,15 @@ def test_a_script_runs(command):
     assert SCRIPTS[command] in run(command)
 
 
-@pytest.mark.parametrize("command", FOR_A_TPU)
-def test_a_script_for_a_tpu_runs(libtpu, command):
-    assert FOR_A_TPU[command] in run(command)
+@pytest.mark.parametrize(("target", "needs"), [("v6e", "libtpu"), ("h100", "gpu_compiler")])
+@pytest.mark.parametrize("command", FOR_A_TARGET)
+def test_a_script_for_a_target_runs(request, command, target, needs):
+    request.getfixturevalue(needs)
+    assert FOR_A_TARGET[command] in run(command, target)
+
+
+def test_the_estimates_of_attention_run(libtpu):
+    assert "MiB" in run("bench.attention_memory")
 
 
 def test_the_benchmark_writes_json_and_a_chart(tmp_path):

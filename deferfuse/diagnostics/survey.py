@@ -13,7 +13,7 @@ from deferfuse.diagnostics.holdings import Holdings, Owners
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.record import native, startup
-from deferfuse.record.frontend import pending_programs
+from deferfuse.record.frontend import own_frontends, pending_programs
 from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.building import options_key
 from deferfuse.runtime.journal import journal
@@ -43,6 +43,7 @@ class Survey:
     show: Callable[[str], None] = lambda progress: None
     _last: tuple[int, CacheKey] | None = None
     _launches_at: dict[int, Counter[CacheKey]] = field(default_factory=dict)  # by optimizer
+    _ending: set[int] = field(default_factory=set)  # optimizers whose step is the next launch
 
     def _graph_of(self, recipe: Recipe) -> SurveyedGraph:
         exact = None if recipe.padding is None else recipe.padding.exact
@@ -59,12 +60,20 @@ class Survey:
             if graph.launches == 1 or others > graph.other_bytes:
                 graph.other_bytes, graph.holdings = others, self.owners.measure()
                 self.show(f"Running the script: {len(self.graphs)} graphs so far")
+            while self._ending:
+                self._end_step(self._ending.pop())
 
     def see_step(self, optimizer: object, *_: object) -> None:
+        if any(each.tape.counts()[1] for each in own_frontends()):
+            self._ending.add(id(optimizer))
+        else:
+            self._end_step(id(optimizer))
+
+    def _end_step(self, optimizer: int) -> None:
         launches = Counter({key: graph.launches for key, graph in self.graphs.items()})
-        if (earlier := self._launches_at.get(id(optimizer))) is not None:
+        if (earlier := self._launches_at.get(optimizer)) is not None:
             self.step = launches - earlier
-        self._launches_at[id(optimizer)] = launches
+        self._launches_at[optimizer] = launches
 
     def see_what_is_left(self) -> None:
         """Add the regions that a failure holds up, and the ops that nothing has read."""

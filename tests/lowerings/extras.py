@@ -141,6 +141,9 @@ EXTRAS = {
     ),
     "multinomial_with_replacement": _forward(lambda x: x.multinomial(3, True), _MATRIX),
     "new_full": _filled_in_a_block,
+    "observed_quantize": _forward(
+        lambda x: torch.ao.quantization.FusedMovingAvgObsFakeQuantize().to("tpu")(x), _MATRIX
+    ),
     "poisson": _forward(torch.poisson, _MATRIX),
     "polygamma_": _forward(lambda x: x.polygamma_(2), _MATRIX),
     "powsum": _forward(lambda x: aten.linalg__powsum(x, 3), _MATRIX),

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import buffers
 from deferfuse.compat import optimizers
 from deferfuse.compat.torch_internals import DispatchMode, Op, is_faking, unobserved
@@ -34,7 +36,11 @@ def _upload(host: torch.Tensor) -> torch.Tensor:
     target = torch.empty_like(host, device=DEVICE)
     if host.numel():
         kind = base_of(target)
-        assign(target, kind, runtime.upload(buffers.array_at(host, host.data_ptr(), kind)))
+        if host.is_meta:
+            array = np.broadcast_to(np.zeros((), kind.dtype), kind.shape)
+        else:
+            array = buffers.array_at(host, host.data_ptr(), kind)
+        assign(target, kind, runtime.upload(array))
     return target
 
 
@@ -50,8 +56,9 @@ class _UploadFills(DispatchMode):
         if func.overloadpacket in _FILLS:
             place = kwargs.get("device") or getattr(args[0], "device", None)
             if place is not None and place.type == DEVICE_NAME:
+                host = torch.device("meta" if hollow.is_on() else "cpu")
                 with unobserved():
-                    return _upload(func(*args, **{**kwargs, "device": torch.device("cpu")}))
+                    return _upload(func(*args, **{**kwargs, "device": host}))
         return func(*args, **kwargs)
 
 
