@@ -64,7 +64,7 @@ versions: .venv-oldest/.ready .venv-newest/.ready
 .venv-newest/.ready: VERSIONS = "torch==2.14.*" "jax==0.11.*"
 .venv-oldest/.ready .venv-newest/.ready: pyproject.toml
 	$(WITH_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(VERSIONS) expecttest pytest pytest-xdist --editable .
+	$(@D)/bin/python -m pip install --quiet $(VERSIONS) expecttest pytest pytest-xdist transformers --editable .
 	touch $@
 
 # torchvision does not load beside the CPU build of torch that `.venv` may have.

@@ -7,7 +7,7 @@ from typing import Any
 from deferfuse.backends.offline.targets import TARGETS
 from deferfuse.cache.tiers import Tier
 from deferfuse.diagnostics import target_reports
-from deferfuse.diagnostics.holdings import saved_for_backward
+from deferfuse.diagnostics.holdings import share_saved_for_backward
 from deferfuse.diagnostics.survey import Survey, SurveyedGraph
 from deferfuse.diagnostics.target_reports import in_units
 from deferfuse.graph.program import Program
@@ -50,7 +50,7 @@ def _parts(graph: SurveyedGraph, program: Program, needed: int) -> dict[str, int
     for name, size in graph.holdings._asdict().items():
         parts[name] = min(size, left)
         left -= parts[name]
-    saved = min(saved_for_backward(program), needed - edges)
+    saved = int((needed - edges) * share_saved_for_backward(program))
     return parts | {"activations": left + saved, "temporaries": needed - edges - saved}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -94,14 +95,18 @@ class Owners:
             return Holdings(*(sum(_sizes(each, device).values()) for each in kinds))
 
 
-def saved_for_backward(program: Program) -> int:
-    """The bytes that a program makes before its first backward op, and only reads after it."""
-    nodes = program.nodes
-    turn = next((at for at, node in enumerate(nodes) if "_backward" in node.plan.name), 0)
-    later = {operand for node in nodes[turn:] for operand in node.operands} - program.outputs.keys()
-    return sum(
-        kind.nbytes
-        for node in nodes[:turn]
-        for value, kind in zip(node.values, node.plan.result_types, strict=True)
-        if value in later
-    )
+def share_saved_for_backward(program: Program) -> float:
+    """Of the most that its own values hold at once in their recorded order, what the first backward
+    op finds there. The compiler holds less, and does not say of which."""
+    last_reads = {operand: at for at, node in enumerate(program.nodes) for operand in node.operands}
+    freed: Counter[int] = Counter()
+    held, peak, saved = 0, 1, None
+    for at, node in enumerate(program.nodes):
+        if saved is None and "_backward" in node.plan.name:
+            saved = held
+        for value, kind in zip(node.values, node.plan.result_types, strict=True):
+            if value not in program.outputs:
+                held += kind.nbytes
+                freed[last_reads.get(value, at)] += kind.nbytes
+        peak, held = max(peak, held), held - freed[at]
+    return (saved or 0) / peak

@@ -78,7 +78,7 @@ def test_shapes_alone_give_what_a_real_run_gives(write):
     for found in (real, hollow):
         memory, step = found["memory"], found["step"]
         assert (memory["weights"], memory["optimizer_state"]) == (weights, 2 * weights)
-        assert memory["activations"] >= 3 * 64 * 256 * 4
+        assert memory["activations"] > 64 * 256 * 4 and memory["temporaries"] > 0
         assert sum(memory.values()) == found["peak_hbm_bytes"]
         # Five products: the first layer's input needs no gradient.
         assert step["flops"] == pytest.approx(5 * 2 * 64 * 256 * 256, rel=0.15)
