@@ -66,7 +66,7 @@ def build(options: argparse.Namespace) -> nn.Module:
         dtype = torch.bfloat16 if options.lora else torch.float32
         model = AutoModelForCausalLM.from_config(configuration(options.size), dtype=dtype)
     if options.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     if dist.is_initialized():
         shard(model, options.tensor_parallel)
     model.to_empty(device="tpu")

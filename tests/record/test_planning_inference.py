@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from deferfuse.record.operators import map_tensors, operator_of
 from deferfuse.record.planning import inference, trials
 from deferfuse.record.planning.trials import Geometry
-from tests.support import run_python
+from tests.support import assert_matches_cpu, run_python
 
 
 def essentials(part):
@@ -205,3 +205,13 @@ def test_planning_common_layers_imports_neither_dynamo_nor_sympy():
         nn.functional.cross_entropy(hidden[:, 1:][:, -1], labels).backward()
         assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     """)
+
+
+def test_a_miniatures_out_tensor_causes_no_warning(recwarn):
+    def program(device):
+        parts = [torch.randn(shape).to(device) for shape in ((4096, 24), (1024, 24), (24,))]
+        out = torch.empty(8, (4096 + 1024 + 1) * 3, device=device)
+        return torch._chunk_cat(parts, 0, 8, out=out)
+
+    assert_matches_cpu(program)
+    assert not [each for each in recwarn if "resized" in str(each.message)]

@@ -7,7 +7,9 @@ calls that the CPU refuses, and its first use imports Dynamo. In any doubt the C
 """
 
 import math
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise, zip_longest
 from typing import Any, TypeVar
@@ -100,10 +102,12 @@ def _corrected(full: Any, on_meta: Any, on_cpu: Any) -> Any:
 def _from_meta(trial: Trial) -> Outcome | None:
     full = trial.on_meta()
     is_checked = Shapes.UNCHECKED not in trial.operator.spec.shapes
-    on_meta = _attempt(trial.on_meta, True) if is_checked else None
-    if on_meta is None:
-        return full if _is_ordinary(trial) else None
-    on_cpu = trial.on_cpu(miniature=True)
+    # A miniature's `out=` may not fit where the real one does.
+    with warnings.catch_warnings(action="ignore") if trial.operator.outs else nullcontext():
+        on_meta = _attempt(trial.on_meta, True) if is_checked else None
+        if on_meta is None:
+            return full if _is_ordinary(trial) else None
+        on_cpu = trial.on_cpu(miniature=True)
     results = _attempt(_corrected, full.results, on_meta.results, on_cpu.results)
     outs = _attempt(_corrected, full.outs, on_meta.outs, on_cpu.outs)
     if results is not None and outs is not None:
