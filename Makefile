@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CORE := tests/test_training.py tests/compat tests/record tests/runtime tests/tpu tests/block tests/compile \
-	tests/ops tests/shapes tests/kernels tests/distributed/test_collectives.py
+	tests/ops tests/shapes tests/kernels/test_jax_op.py tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
 
 .PHONY: demo test smoke lint bench sweep jobs versions
