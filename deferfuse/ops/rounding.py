@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from deferfuse.compat.jax_internals import INLINE
 from deferfuse.graph.plan import Plan
 from deferfuse.ops.registry import OpSpec
 
@@ -48,7 +49,7 @@ def _plus(array: Array, zero: Array) -> Array:
     return array + (lax.complex(zero, zero) if jnp.iscomplexobj(array) else zero)
 
 
-@partial(jax.jit, inline=True)
+@partial(jax.jit, inline=INLINE)
 def rounded(result: Any, zero: Array) -> Any:
     return jax.tree.map(lambda array: _plus(array, zero), result)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
+from deferfuse.compat.jax_internals import INLINE
 from deferfuse.config import EXCESS_PRECISION
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType, View
@@ -204,7 +205,7 @@ class _PlanFunction:
             ], state.failures
 
         self.takes_parts = bool(groups)
-        self.call = run if groups else jax.jit(run, inline=True)
+        self.call = run if groups else jax.jit(run, inline=INLINE)
 
 
 def has_flags(program: Program) -> bool:

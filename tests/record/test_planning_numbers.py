@@ -41,6 +41,7 @@ def outcomes(call, cases):
 def test_every_kind_of_number_with_every_dtype(fused, name):
     # Infinity gets a NaN imaginary part from the CPU's `alpha`, and complex32 falls back.
     left_out = (torch.complex64, 1e39), (torch.complex64, -math.inf), (torch.float16, 1 + 2j)
+    left_out += ((torch.bfloat16, 1 + 2j),) * hasattr(torch, "bcomplex32")
     cases = [each for each in itertools.product(DTYPES, NUMBERS) if each not in left_out]
     assert_matches_cpu(outcomes(CALLS[name], cases))
 

@@ -129,6 +129,7 @@ class Executable:
 
         The launch and the store are one C call. Ctrl-C between them would lose donated values.
         """
+        jax_internals.release_dead_views()
         launched = map(self._execute, (arguments,))
         if self._is_shared:
             # A handler's array would still count the other ranks' devices, and could not be cloned.

@@ -97,8 +97,10 @@ def _gradient_of_each(gradient: Array, bags: Array) -> Array:
 
 
 def _frequencies(index: Array, table_rows: int) -> Array:
-    """The CPU gives the nth row in use the frequency of the nth of the sorted indices."""
+    """Before 2.14 the CPU gives the nth row in use the frequency of the nth sorted index."""
     counts = occurrences(table_rows, index)
+    if torch.__version__ >= "2.14":
+        return counts
     ranks = lax.cumsum(dtypes.cast(counts > 0, counts.dtype)) - 1
     nth_index = insertion_points(lax.cumsum(counts), ranks, right=True)
     return rows_of(counts, jnp.minimum(nth_index, table_rows - 1))

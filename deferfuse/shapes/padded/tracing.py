@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from deferfuse.compat.jax_internals import INLINE
 from deferfuse.graph.arrays import ArrayType, View
 from deferfuse.graph.plan import Size, Step
 from deferfuse.graph.program import Program
@@ -195,7 +196,7 @@ class _FormFunction:
             self.meanings = state.meanings
             return [state.whole(storage) for storage in form.plan.results], state.failures
 
-        self.call = jax.tree_util.Partial(jax.jit(run, inline=True), sizes)
+        self.call = jax.tree_util.Partial(jax.jit(run, inline=INLINE), sizes)
 
 
 def symbolic_values(program: Program) -> list[Any]:
