@@ -19,6 +19,7 @@ MODES = {
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
+    registration.activate()
     registration.synchronize(raises=False)
     runtime._values.errors.report()
     deferfuse.reset_stats()

@@ -21,6 +21,7 @@ def test_ranges():
             torch.linspace(0, 41, 42, dtype=torch.int64, device=device),
             torch.linspace(torch.ones((), device=device), 3j, 5, device=device),
             torch.logspace(-30, 30, 50, device=device),
+            torch.logspace(4.3, -3, 1, dtype=torch.bfloat16, device=device),
         ]
 
     assert_matches_cpu(program)

@@ -209,10 +209,7 @@ def test_planning_common_layers_imports_neither_dynamo_nor_sympy():
 
 def test_a_miniatures_out_tensor_causes_no_warning(recwarn):
     def program(device):
-        parts = [
-            torch.randn(shape).to(device)
-            for shape in ((512, 512), (128, 512), (1792, 512), (512, 1792), (512,))
-        ]
+        parts = [torch.randn(2048, 2048).to(device) for _ in range(3)]
         out = torch.empty(8, sum(map(torch.numel, parts)) // 8, device=device)
         return torch._chunk_cat(parts, 0, 8, out=out)
 

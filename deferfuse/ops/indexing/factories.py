@@ -85,7 +85,8 @@ def linspace(start: Array, end: Array, steps: None, *, result: ArrayType) -> Arr
 def logspace(start: Array, end: Array, steps: None, base: float, *, result: ArrayType) -> Array:
     # A power magnifies the rounding of its exponent, so this is in float64, as on the CPU.
     computed = dtypes.promote_pair(result.dtype, FLOAT64)
-    first, last = _bounds(start, end, result.dtype, computed)
+    # The CPU rounds the bounds to the result's dtype, unless there is only one step.
+    first, last = _bounds(start, end, computed if result.size == 1 else result.dtype, computed)
     return jnp.power(jnp.asarray(base, computed), _evenly_spaced(first, last, result.size))
 
 

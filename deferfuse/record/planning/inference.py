@@ -105,9 +105,9 @@ def _from_meta(trial: Trial) -> Outcome | None:
     # A miniature's `out=` may not fit where the real one does.
     with warnings.catch_warnings(action="ignore") if trial.operator.outs else nullcontext():
         on_meta = _attempt(trial.on_meta, True) if is_checked else None
-        if on_meta is None:
-            return full if _is_ordinary(trial) else None
-        on_cpu = trial.on_cpu(miniature=True)
+    if on_meta is None:
+        return full if _is_ordinary(trial) else None
+    on_cpu = trial.on_cpu(miniature=True)
     results = _attempt(_corrected, full.results, on_meta.results, on_cpu.results)
     outs = _attempt(_corrected, full.outs, on_meta.outs, on_cpu.outs)
     if results is not None and outs is not None:

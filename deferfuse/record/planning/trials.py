@@ -142,6 +142,7 @@ class Trial:
         outs = tensors_in([values[index] for index in operator.outs])
         self._plain_outs = {id(each) for each in outs if len(groups[storage_id(each)]) == 1}
         self._scales: dict[int, Scale] = {}
+        self._misfits: list[bool] = []  # which of a miniature's outs the meta device resized
 
     def size_arguments(self) -> Iterator[Sequence[int]]:
         for index in self.operator.size_arguments:
@@ -231,9 +232,16 @@ class Trial:
             values, device=torch.device(device), generator=generator, pin_memory=None
         )
         draws = operator.random and generator is None
+        outs = [values[index] for index in operator.outs]
+        given = [(each, each.shape) for each in tensors_in(outs)] if miniature else []
+        # A kernel's warning of a resize cannot be caught, but an empty tensor causes none.
+        for (out, _), is_misfit in zip(given, self._misfits, strict=False):
+            if is_misfit:
+                out.resize_(0)
         with same_random_state() if draws else contextlib.nullcontext():
             results = operator.as_list(operator.call(values))
-        outs = [values[index] for index in operator.outs]
+        if miniature and device == "meta":
+            self._misfits = [out.shape != shape for out, shape in given]
         return Outcome(map_tensors(Geometry.of, results), map_tensors(Geometry.of, outs))
 
     def on_meta(self, miniature: bool = False) -> Outcome:
