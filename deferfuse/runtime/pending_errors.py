@@ -116,7 +116,7 @@ class PendingErrors:
         self.unsettled.append(
             _Launch(region, recipe, checks, flags if checks else None, region.first, self.skips)
         )
-        if checks and not client.backend().is_host:
+        if checks and flags is not None and not client.backend().is_host:
             prefetch(flags)
         if checks or not self.suspects.isdisjoint(region.inputs):
             self.suspects.update(map(region.first.__add__, recipe.new_places))
