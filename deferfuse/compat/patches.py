@@ -93,6 +93,12 @@ OPTIMIZER_STATE = Patch(
     "Recorded, a new state's zeros would make the first step a graph of its own. This is "
     "shadowed on each optimizer that has it, for one step.",
 )
+CHUNKED_LOSS = Patch(
+    "torch.nn:LinearCrossEntropyOptions._adjust",
+    "self, num_batches, in_features, num_classes, dtype, device",
+    "On a device that it does not know, it would add up a narrow loss in that narrow dtype.",
+    versions="torch>=2.13,<2.15",
+)
 PROFILER = Patch(
     "torch.autograd.profiler:_set_is_profiler_enabled",
     "enable",

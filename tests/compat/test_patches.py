@@ -19,6 +19,8 @@ MAY_BE_ABSENT = {"const_data_ptr"}
 def test_the_target_is_there_and_takes_what_it_took(patch):
     wanted = Requirement(patch.versions)
     pytest.importorskip(wanted.name)
+    if patch is patches.CHUNKED_LOSS and torch.__version__ < "2.13":
+        pytest.skip("this torch has no such loss")
     assert wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
     if patch.name in MAY_BE_ABSENT and torch.__version__ < "2.12":
         return
@@ -39,6 +41,7 @@ def test_a_program_that_uses_nothing_of_ours_gets_only_the_early_patches():
 
         def wrapped():
             rows = (each for each in patches.TABLE if each.when is not patches.When.LIBRARY)
+            rows = (each for each in rows if each is not patches.CHUNKED_LOSS)
             codes = ((each, each.current().__code__) for each in rows if each.parameters)
             return {each.when.name for each, code in codes if code.co_filename == patches.__file__}
 

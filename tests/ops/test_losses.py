@@ -67,3 +67,16 @@ def test_ctc_refuses_a_length_beyond_the_input(fused):
     scores, targets = torch.randn(3, 1, 4).to("tpu"), torch.tensor([[1]]).to("tpu")
     with pytest.raises(RuntimeError, match="input_lengths"):
         functional.ctc_loss(scores, targets, [4], [1])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch has no such loss")
+def test_a_chunked_loss_of_bfloat16_adds_up_in_float32_as_on_the_cpu():
+    def program(device):
+        hidden, weight = (torch.randn(rows, 8).bfloat16().to(device) for rows in (512, 16))
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=16)
+        labels = (hidden.cpu().float() @ weight.cpu().float().T).argmax(1).to(device)
+        return functional.linear_cross_entropy(
+            hidden, weight, labels, reduction="none", options=options
+        )
+
+    assert_matches_cpu(program)

@@ -166,6 +166,7 @@ def activate() -> None:
     _run_backward_here()
     _libraries.extend([operators.allow_moving_parameters(), sparse.register()])
     addresses.stand_in()
+    operators.chunk_losses_as_on_the_cpu()
     register_optimizer_step_pre_hook(optimizer_state.before_step)
     skipped_steps.install()
     whole, autocast = operators.whole_ops(DIRECT), operators.autocast_ops()

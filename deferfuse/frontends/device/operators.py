@@ -1,9 +1,11 @@
 """Which ops the shim takes by name, and how autocast treats each."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
+from deferfuse.compat import patches
 from deferfuse.compat.torch_internals import (
     Op,
     has_own_dispatch,
@@ -71,6 +73,16 @@ def autocast_ops() -> list[list[str]]:
         stem = name.partition(".")[0]
         groups[0 if stem in _LOWER_PRECISION else 2 if stem in _WIDEST else 1].append(name)
     return groups
+
+
+def chunk_losses_as_on_the_cpu() -> None:
+    def adjust(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if getattr(keywords.get("device"), "type", None) == DEVICE_NAME:
+            keywords["device"] = torch.device("cpu")
+        return original(*arguments, **keywords)
+
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        patches.CHUNKED_LOSS.wrap(adjust)
 
 
 def allow_moving_parameters() -> torch.library.Library:
