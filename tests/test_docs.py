@@ -91,8 +91,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch, request):
-    if page == "docs/tpu.md":
-        request.getfixturevalue("libtpu")
+    if page == "docs/checking.md":
+        request.getfixturevalue("gpu_compiler")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     # The README changes the global mode, and this puts it back.

@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 import deferfuse
+from deferfuse.backends.pjrt import client, cluster
 from deferfuse.frontends.device import transfers
 from tests.distributed import ranks
 from tests.distributed.modules import compile_for_a_slice, identical_modules, watch
@@ -280,6 +281,32 @@ def check_subgroups_in_any_order():
             dist.broadcast(tensor := own(3), src=members[0], group=group)
             same(tensor, data(members[0], 3))
             dist.destroy_process_group(group)
+
+
+def check_groups_in_modules_that_span_the_world():
+    """As on a TPU. The groups do different things, and the first alone does the last."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    halves = [list(range(start, size, 2)) for start in (0, 1)] if size > 2 else [[1, 0]]
+    groups = [dist.new_group(members, sort_ranks=False) for members in halves]
+    [(members, group)] = [pair for pair in zip(halves, groups, strict=True) if rank in pair[0]]
+    width, place = 11 + members[0], members.index(rank)
+    parts = [data(member, len(members), width) for member in members]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(client.backend()), "spans_slice", True)
+        assert len(cluster.replicas_of(members).ranks) == size
+        dist.all_reduce(total := own(len(members), width), group=group)
+        same(total, sum(parts))
+        dist.reduce_scatter_tensor(row := empty(1, width), own(len(members), width), group=group)
+        same(row[0], sum(parts)[place])
+        dist.all_to_all_single(rows := torch.empty_like(total), own(*total.shape), group=group)
+        same(rows, torch.stack([part[place] for part in parts]))
+        dist.broadcast(copy := own(*total.shape), src=members[1], group=group)
+        same(copy, parts[1])
+        (dist.recv if place else dist.send)(sent := own(*total.shape), members[1 - place], group)
+        same(sent, parts[0])
+        if members == halves[0]:
+            dist.all_gather_into_tensor(whole := empty(2 * len(members), width), sent, group)
+            same(whole, parts[0].repeat(2, 1))
 
 
 def check_nothing_passes_through_the_host():

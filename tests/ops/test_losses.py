@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from tests.ops.layers import assert_compiles_once, assert_layer_matches_cpu
+from tests.support import assert_matches_cpu
 
 
 @pytest.mark.parametrize("label", [3, -1, 2**32])
