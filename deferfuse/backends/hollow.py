@@ -76,7 +76,7 @@ def _stand_in(plan: Plan, dtype: np.dtype) -> int:
     if plan.name == "count_nonzero" and operands:
         return operands[0].size  # what a mask selects is then as large as it can be
     if dtype.kind != "b":
-        return 1
+        return int("non_finite_check" not in plan.name)  # or a GradScaler would skip every step
     # As in `if loss < goal: break`, where integers are compared with a limit that they keep to.
     is_goal = plan.name in ("lt", "le") and any(each.dtype.kind not in "biu" for each in operands)
     return int(plan.name not in _ANSWERED_NO and not is_goal)

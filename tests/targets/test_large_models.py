@@ -111,13 +111,16 @@ def test_stand_ins_are_named_and_safetensors_are_not_read(write, tmp_path):
         assert torch.isfinite(loss) and not loss.isnan().any()
         assert len(weight[0][weight[0] > 0]) == 2**16
         assert torch.tensor([3, 4]).to("tpu").tolist() == [3, 4]
+        found, scale = torch.zeros((), device="tpu"), torch.ones((), device="tpu")
+        torch._amp_foreach_non_finite_check_and_unscale_([weight[0].clone()], found, scale)
+        assert not found.item()
     """
     found = check("--shapes-only", write(code, STAYS_SMALL, "while loss.item() > 0: pass"))
     assert found["peak_hbm_bytes"] >= 1.5 * size
     uses = {each["line"].removeprefix("train.py:"): each["use"] for each in found["stand_ins"]}
-    branches = dict.fromkeys(["8", "9", "15"], "branch")
+    branches = dict.fromkeys(["8", "9", "14", "18"], "branch")
     assert uses == {"6": "value", "7": "value", "10": "size", **branches}
-    assert found["stopped_at"] == "train.py:15" and "later graphs" in found["problems"][0]
+    assert found["stopped_at"] == "train.py:18" and "later graphs" in found["problems"][0]
 
 
 @pytest.mark.parametrize("options", [[], ["--shapes-only"]])
