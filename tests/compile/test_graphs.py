@@ -211,8 +211,9 @@ def test_an_assertion_needs_no_read_and_fails_the_results():
     result = run(torch.tensor([0, 0]).to("tpu"))
     with pytest.raises(RuntimeError, match=f"assertion at {line} failed: no label is set"):
         result.cpu()
-    with pytest.raises(RuntimeError, match="one_hot"):
-        run(torch.tensor([3, 0]).to("tpu")).cpu()
+    if torch.__version__ >= "2.12":  # earlier, tracing drops this check on the CPU too
+        with pytest.raises(RuntimeError, match="one_hot"):
+            run(torch.tensor([3, 0]).to("tpu")).cpu()
 
 
 def test_a_call_that_the_cpu_refuses_raises_its_error():
