@@ -38,3 +38,9 @@ def script(tmp_path, monkeypatch):
         return str(tmp_path / "train.py")
 
     return write
+
+
+@pytest.fixture(params=["v6e", "h100"])
+def target(request):
+    request.getfixturevalue("libtpu" if request.param == "v6e" else "gpu_compiler")
+    return request.param

@@ -1,4 +1,4 @@
-"""`deferfuse check`, with the real TPU compiler."""
+"""`deferfuse check`, with the real compilers."""
 
 import json
 import os
@@ -19,23 +19,20 @@ from deferfuse.diagnostics.survey import surveying
 from deferfuse.runtime import building
 from tests.support import on_device, run_python
 
-pytestmark = [
-    pytest.mark.usefixtures("libtpu"),
-    pytest.mark.filterwarnings("ignore::deferfuse.FallbackWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::deferfuse.FallbackWarning")
 FUSED = "torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE"
 
 
-def test_each_distinct_graph_is_listed_with_the_targets_fallbacks(script, capfd):
+def test_each_distinct_graph_is_listed_with_the_targets_fallbacks(target, script, capfd):
     path = script(
         "import sys; x = torch.ones(8, 8).to('tpu')",
         "for _ in range(int(sys.argv[1])): x = x.sin()",
-        "print('from the script', torch.linalg.svdvals(x).cpu())",
+        "print('from the script', torch.linalg.eig(x)[0].cpu())",
         "deferfuse.reset_stats()",
         FUSED,
         "never_read = x.cos().exp()",
     )
-    assert main(["check", "--target", "v6e", "--json", path, "3"]) == 0
+    assert main(["check", "--target", target, "--json", path, "3"]) == 0
     output, errors = capfd.readouterr()
     found = json.loads(output)
     assert "from the script" in errors and found["ok"]
@@ -43,11 +40,13 @@ def test_each_distinct_graph_is_listed_with_the_targets_fallbacks(script, capfd)
     assert seen == [("train.py:3", 1, 3), ("train.py:7", 2, 0)]
     assert all(each["flops"] and each["peak_hbm_bytes"] for each in found["graphs"])
     (fallback,) = found["fallbacks"]
-    assert (fallback["op"], fallback["line"]) == ("aten::_linalg_svd", "train.py:4")
+    assert (fallback["op"], fallback["line"]) == ("aten::linalg_eig", "train.py:4")
     assert client.planning_backend().name == client.backend().name
 
 
-def test_the_table_and_the_status_when_a_graph_is_too_large_or_aborts(script, capfd, erfc_aborts):
+def test_the_table_and_the_status_when_a_graph_is_too_large_or_aborts(
+    libtpu, script, capfd, erfc_aborts
+):
     if client.backend().name == "tpu":
         pytest.skip("the script itself would abort")
     path = script(
@@ -65,17 +64,17 @@ def test_the_table_and_the_status_when_a_graph_is_too_large_or_aborts(script, ca
     assert "fill at train.py:5 does not fit on v5e" in errors
 
 
-def test_tensors_that_wait_on_the_device_count_against_its_memory(monkeypatch):
+def test_tensors_that_wait_on_the_device_count_against_its_memory(target, monkeypatch):
     waiting, used = on_device(2**18), on_device(8)
-    with surveying("v6e") as survey:
+    with surveying(target) as survey:
         used.neg().cpu()
-    (graph,) = findings("v6e", survey)["graphs"]
+    (graph,) = findings(target, survey)["graphs"]
     assert graph["fits"] and graph["peak_hbm_bytes"] - graph["graph_hbm_bytes"] >= waiting.nbytes
     monkeypatch.setattr(target_reports, "capacity", lambda target: waiting.nbytes)
-    assert "of other tensors" in findings("v6e", survey)["graphs"][0]["problem"]
+    assert "of other tensors" in findings(target, survey)["graphs"][0]["problem"]
 
 
-def test_a_compile_that_crawls_is_stopped(script, capfd, erfc_lowered_as):
+def test_a_compile_that_crawls_is_stopped(libtpu, script, capfd, erfc_lowered_as):
     erfc_lowered_as(lambda x: lax.div(x.astype("int64"), (x * x).astype("int64")))
     path = script(FUSED, "y = torch.ones(300).to('tpu').erfc()")
     assert main(["check", "--target", "v6e", "--timeout", "0.3", path]) == 1
@@ -84,7 +83,7 @@ def test_a_compile_that_crawls_is_stopped(script, capfd, erfc_lowered_as):
     )
 
 
-def test_executables_go_to_tier_3_under_the_chips_key(script, capfd, tmp_path, monkeypatch):
+def test_executables_go_to_tier_3_under_the_chips_key(libtpu, script, capfd, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", str(tmp_path / "store"))
     monkeypatch.setenv("TORCH_TPU_TIER2_COMPILATION_CACHE", "disabled")
     line = "torch.ones(7).to('tpu').tan().cpu()"
@@ -102,7 +101,7 @@ def test_executables_go_to_tier_3_under_the_chips_key(script, capfd, tmp_path, m
         patch.setattr(cloud_tpu_init.config, "update", lambda name, value: None)
         patch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False)
         cloud_tpu_init.cloud_tpu_init()
-        patch.setattr(client, "_opened", lambda: ("tpu", chip))
+        patch.setattr(client, "_opened", lambda: (client.TPU, chip))
         key = key_of(sighting.program, building.options_key.__wrapped__())
     assert (
         str(key)
@@ -119,7 +118,7 @@ def test_executables_go_to_tier_3_under_the_chips_key(script, capfd, tmp_path, m
     assert "could not be written" in capfd.readouterr().err
 
 
-def test_bad_input(script, capfd, monkeypatch):
+def test_bad_input(target, script, capfd, monkeypatch):
     def error_of(*arguments):
         try:
             assert main(["check", *arguments]) == 1
@@ -129,16 +128,17 @@ def test_bad_input(script, capfd, monkeypatch):
 
     monkeypatch.delenv("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", raising=False)
     assert "v5e, v5p, v6e, tpu7x" in error_of("--target", "v4", script())
-    assert "no script at absent.py" in error_of("--target", "v6e", "absent.py")
-    assert "positive" in error_of("--target", "v6e", "--timeout", "nan", script())
-    assert "TIER3" in error_of("--target", "v6e", "--write-cache", script())
-    assert "Nothing was checked" in error_of("--target", "v6e", script("torch.ones(2) + 1"))
-    assert "ended with status 1" in error_of("--target", "v6e", script("1 / 0"))
+    assert "no script at absent.py" in error_of("--target", target, "absent.py")
+    assert "positive" in error_of("--target", target, "--timeout", "nan", script())
+    reason = "TIER3" if targets.is_tpu(target) else "needs a TPU"
+    assert reason in error_of("--target", target, "--write-cache", script())
+    assert "Nothing was checked" in error_of("--target", target, script("torch.ones(2) + 1"))
+    assert "ended with status 1" in error_of("--target", target, script("1 / 0"))
     monkeypatch.setattr(targets, "has_libtpu", lambda: False)
     assert "deferfuse[tpu]" in error_of("--target", "v6e", script())
 
 
-def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone():
+def test_libtpu_is_loaded_only_when_needed_offline_and_leaves_signals_alone(libtpu):
     code = """
         import os, signal, sys, torch, deferfuse
         from deferfuse.diagnostics.survey import surveying

@@ -77,8 +77,6 @@ def test_kernels_are_gathered_in_command_buffers(tmp_path):
 
 
 def test_bad_input(script, capfd, monkeypatch):
-    assert main(["check", "--target", "h100", "--write-cache", script()]) == 1
-    assert "needs a TPU" in capfd.readouterr().err
     for chips in ("0", "two", "-1", "1.5", "99999"):
         with pytest.raises(SystemExit):
             main(["check", "--target", "h100", f"--chips={chips}", script()])

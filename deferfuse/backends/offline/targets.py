@@ -143,8 +143,12 @@ def first_devices(target: str, count: int) -> tuple[Any, ...]:
     return devices(target, slice_for(target, count))[:count]
 
 
+def is_gpu(device: Any) -> bool:
+    return device.platform in ("gpu", "cuda")
+
+
 def memory_of(device: Any) -> int:
     """The bytes that one process may use of a target's device."""
-    if device.platform == "tpu":
-        return int(device.device_memory_bytes_limit)
-    return int(_H100_BYTES * MEMORY_FRACTION)
+    return int(
+        _H100_BYTES * MEMORY_FRACTION if is_gpu(device) else device.device_memory_bytes_limit
+    )

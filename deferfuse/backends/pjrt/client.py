@@ -86,7 +86,7 @@ def _opened() -> tuple[Backend, Any]:
 def backend() -> Backend:
     if (chip := _aim.get()) is None:
         return _opened()[0]
-    return TPU if chip.platform == TPU.name else CUDA
+    return CUDA if targets.is_gpu(chip) else TPU
 
 
 def is_aiming() -> bool:
