@@ -1,4 +1,4 @@
-"""Bounded programs pass the real TPU compiler."""
+"""Bounded programs pass the real compilers."""
 
 import pytest
 import torch
@@ -9,21 +9,21 @@ from tests.shapes import moving_programs
 from tests.shapes.programs import PROGRAMS, run
 from tests.support import declare
 
-pytestmark = pytest.mark.usefixtures("libtpu", "fused")
+pytestmark = pytest.mark.usefixtures("fused")
 QUICK = ("softmax", "slices")
 
 
-def assert_padded_programs_compile(survey):
+def assert_padded_programs_compile(survey, target):
     padded = [each.program for each in survey.graphs.values() if each.program.bounds]
-    assert {target_reports.judge("v6e", each).answer.error for each in padded} == {None}
+    assert {target_reports.judge(target, each).answer.error for each in padded} == {None}
 
 
 @pytest.mark.parametrize(
     "name",
     [each if each in QUICK else pytest.param(each, marks=pytest.mark.long) for each in PROGRAMS],
 )
-def test_a_padded_program_compiles_for_v6e(name):
-    with surveying("v6e") as survey:
+def test_a_padded_program_compiles(name, target):
+    with surveying(target) as survey:
         # The first size can only be a guess at what varies.
         for length in (23, 29):
             survey.graphs.clear()
@@ -31,7 +31,7 @@ def test_a_padded_program_compiles_for_v6e(name):
             results = run(PROGRAMS[name], 3, length, "tpu")
             torch.tpu.synchronize()
     assert results
-    assert_padded_programs_compile(survey)
+    assert_padded_programs_compile(survey, target)
 
 
 @pytest.mark.long
@@ -49,10 +49,10 @@ def test_a_padded_program_compiles_for_v6e(name):
         "searchsorted",
     ],
 )
-def test_a_program_whose_counts_and_positions_move_compiles_for_v6e(name):
-    with surveying("v6e") as survey:
+def test_a_program_whose_counts_and_positions_move_compiles(name, target):
+    with surveying(target) as survey:
         for seed in range(16):
             moving_programs.run(moving_programs.PROGRAMS[name], seed, "tpu")
             if any(each.program.bounds for each in survey.graphs.values()):
                 break
-    assert_padded_programs_compile(survey)
+    assert_padded_programs_compile(survey, target)
