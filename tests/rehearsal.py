@@ -128,20 +128,10 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="make the CPU act as an accelerator")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on_host(reason): needs buffers that are the host's memory")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def accelerator_of_the_suite(request, platform_of_the_suite):
     with rehearsing() if request.config.getoption("--rehearse") else contextlib.nullcontext() as it:
         yield it
-
-
-@pytest.fixture(autouse=True)
-def skip_off_the_host(request, accelerator_of_the_suite):
-    if (marker := request.node.get_closest_marker("on_host")) and not client.backend().is_host:
-        pytest.skip(marker.args[0])
 
 
 @pytest.fixture

@@ -43,7 +43,9 @@ class ValueTable:
         for identity, address, kind in region.loans:
             if identity not in self.buffers:
                 try:
-                    self.store(identity, buffers.borrow(address, array_type(*kind)))
+                    self.store(identity, buffers.borrow(address, array := array_type(*kind)))
+                    if self.refitter.keeps_uploads:
+                        self.refitter.note_upload(identity, buffers.array_at(None, address, array))
                 except DeviceError as error:
                     self.errors.failed[identity] = Fault.of(error)
 

@@ -54,14 +54,14 @@ class Refitter:
     """
 
     def __init__(self) -> None:
-        self._keeps_uploads = False
+        self.keeps_uploads = False
         self._uploads: RecentlyUsed[int, np.ndarray] = RecentlyUsed(_MOST_UPLOADED_BYTES)
         self._executables: RecentlyUsed[tuple[ArrayType, ArrayType], Executable] = RecentlyUsed(
             _MOST_EXECUTABLES
         )
 
     def note_upload(self, identity: int, array: np.ndarray) -> None:
-        if self._keeps_uploads and array.nbytes <= _MOST_UPLOADED_BYTES // 2:
+        if self.keeps_uploads and array.nbytes <= _MOST_UPLOADED_BYTES // 2:
             self._uploads.put(identity, array.copy(), array.nbytes + 1024)
 
     def refitted(
@@ -71,7 +71,7 @@ class Refitter:
             return HollowBuffer(wanted.shape, wanted.dtype, buffer.stand_in)
         if client.backend().is_host:
             return _padded_on_host(buffers.download(buffer), true, wanted)
-        self._keeps_uploads = True
+        self.keeps_uploads = True
         if (upload := self._uploads.get(identity)) is not None:
             return _padded_on_host(upload, true, wanted)
         types = ArrayType(buffer.shape, wanted.dtype), wanted

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.backends.pjrt import client
 from deferfuse.runtime.floor import chains
 from deferfuse.runtime.floor.chains import Link
 from deferfuse.runtime.floor.places import MOST_OWED
@@ -75,7 +76,8 @@ def test_a_model_keeps_its_executable_behind_an_op_that_cannot_be_bounded(fused)
             yield state.sum().item()
 
     stats = last_third(loop, steps=27)
-    assert stats.launches <= 3 * 9 and stats.compiles <= 9 + 1
+    resizes = 0 if client.backend().is_host else 9  # an accelerator pads by a launch of its own
+    assert stats.launches <= 3 * 9 + resizes and stats.compiles <= 9 + 1 + resizes
     assert {len(each.program.nodes) for each in journal.builds} == {1}
 
 
