@@ -208,3 +208,12 @@ def test_distances_between_more_rows_than_are_taken_at_once():
         return distances, first.grad
 
     assert_matches_cpu(program)
+
+
+def test_an_empty_out_of_ldl_solve_is_laid_out_by_columns():
+    def program(device):
+        operands = (*torch.linalg.ldl_factor(torch.eye(3) + 1), torch.randn(3, 4))
+        out = torch.empty(0, device=device)
+        return torch.linalg.ldl_solve(*(each.to(device) for each in operands), out=out)
+
+    assert_matches_cpu(program)

@@ -5,13 +5,15 @@ names, counting from 1, and the pivots of a two-row block are negative.
 """
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from deferfuse.ops.indexing.rearrangements import tril
-from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 
 # Bunch and Kaufman's threshold, which bounds the growth of elements best.
 _THRESHOLD = (1 + math.sqrt(17)) / 8
@@ -131,3 +133,12 @@ def ldl_solve(
     solve = jnp.vectorize(_solve, signature="(n,n),(n),(n,k)->(n,k)")
     solution: Array = solve(packed, pivots.astype(np.int32), sides)
     return solution
+
+
+@rewrite(aten.linalg_ldl_solve.out)
+def ldl_solve_into(*operands: torch.Tensor, hermitian: bool = False, out: torch.Tensor) -> Any:
+    """The meta device resizes an empty `out` by rows, and the CPU by columns."""
+    if out.numel() or (out.dtype, out.device) != (operands[2].dtype, operands[2].device):
+        return NotImplemented
+    result = aten.linalg_ldl_solve(*operands, hermitian=hermitian)
+    return out.resize_(result.shape).as_strided_(result.shape, result.stride()).copy_(result)
