@@ -67,3 +67,11 @@ def test_the_benchmark_writes_json_and_a_chart(tmp_path):
     assert list(results) == ["native", "fused", "block", "best"]
     assert results["fused"]["launches"] == results["block"]["launches"] == 1
     assert "MLP training" in "".join(ElementTree.parse(tmp_path / "run.svg").getroot().itertext())
+
+
+def test_the_operator_sweep_resumes(tmp_path):
+    options = f"--dtypes bool --samples 1 --in-process --resume --json {tmp_path / 'run.json'}"
+    assert "1 of 1" in run(f"tests.opinfo logical_not {options}")
+    first = json.loads((tmp_path / "run.json").read_text())
+    assert "2 of 2" in run(f"tests.opinfo logical_not logical_or {options}")
+    assert json.loads((tmp_path / "run.json").read_text())[:1] == first  # with the time it took

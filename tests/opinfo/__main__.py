@@ -5,12 +5,13 @@ import json
 import sys
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from tests.opinfo import products, report, samples, workers
-from tests.opinfo.checks import CHECKS, OTHER_CHECKS, Settings
+from tests.opinfo.checks import CHECKS, OTHER_CHECKS, Result, Settings
 
 
 def _parse():
@@ -35,10 +36,13 @@ def _parse():
     add("--block", action="store_true", help="use CPU tensors in a defer_and_fuse block")
     add("--autocast", action="store_true", help="run under autocast to bfloat16")
     add("--products", action="store_true", help="only matrix products, with large samples")
-    add("--json", type=Path, help="write every result to this file")
+    add("--json", type=Path, help="write every result to this file, as it comes")
+    add("--resume", action="store_true", help="keep the results in that file, and run the others")
     add("--remarks", action="store_true", help="list the exceptions too, as Markdown")
     add("-v", "--verbose", action="store_true", help="show every failing sample")
     options = parser.parse_args()
+    if options.resume and not options.json:
+        parser.error("--resume needs --json")
     if unknown := set(options.checks) - {*CHECKS, *OTHER_CHECKS}:
         parser.error(f"unknown checks: {', '.join(unknown)}")
     for name in options.dtypes:
@@ -66,6 +70,17 @@ def _tasks(patterns, dtypes):
     ]
 
 
+def _earlier_results(path, tasks):
+    """Those that failed and are not listed run again."""
+    results = [Result(**each) for each in json.loads(path.read_text())] if path.exists() else []
+    found = {(each.entry, each.dtype): each for each in results}
+    return {
+        task: found[task]
+        for task in tasks
+        if task in found and not report.unlisted_failures(found[task])
+    }
+
+
 def main():
     options = _parse()
     settings = Settings(
@@ -82,6 +97,8 @@ def main():
     tasks = _tasks(options.entries, options.dtypes)
     tasks = [each for each in tasks if not options.products or each[0] in products.CALLS]
     tasks = samples.choose(tasks, options.choose, options.seed)
+    kept = _earlier_results(options.json, tasks) if options.resume else {}
+    tasks = [each for each in tasks if each not in kept]
     if options.in_process:
         running = (workers.run_task(task, settings) for task in tasks)
     else:
@@ -89,8 +106,12 @@ def main():
     # Fewer samples or checks may miss the ones that an entry is listed for.
     is_whole = settings == Settings()
     results, surprises = [], 0
-    for result in running:
+    for result in chain(kept.values(), running):
         results.append(result)
+        if options.json and len(results) > len(kept):
+            scratch = options.json.with_suffix(".partial")
+            scratch.write_text(json.dumps([asdict(each) for each in results], indent=1))
+            scratch.replace(options.json)
         for line in report.lines_for(result, options.verbose):
             print(line, flush=True)
         surprises += bool(report.unlisted_failures(result))
@@ -105,8 +126,6 @@ def main():
         print(f"\n{sum(each.padded for each in results)} samples ran padded.")
     if options.remarks:
         print("", *report.remarks(results), sep="\n")
-    if options.json:
-        options.json.write_text(json.dumps([asdict(each) for each in results], indent=1))
     return 1 if surprises or not results else 0
 
 
