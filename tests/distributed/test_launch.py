@@ -197,6 +197,7 @@ def test_libtpu_is_told_its_place_and_nothing_is_left_behind(machine, libtpu):
         "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1",
         "TPU_VISIBLE_CHIPS": "1",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "LIBTPU_INIT_ARGS": "--xla_tpu_use_enhanced_launch_barrier=false",
     }
     assert os.environ == given | ambient
 

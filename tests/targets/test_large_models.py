@@ -68,6 +68,7 @@ def write(script):
     return lambda *parts: script(*(textwrap.dedent(each).strip() for each in parts))
 
 
+@pytest.mark.smoke
 def test_shapes_alone_give_what_a_real_run_gives(write):
     path = write("WIDTH = 256", TRAINING)
     real, hollow = check(path), check("--shapes-only", path)
@@ -123,6 +124,7 @@ def test_stand_ins_are_named_and_safetensors_are_not_read(write, tmp_path):
     assert found["stopped_at"] == "train.py:18" and "later graphs" in found["problems"][0]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("options", [[], ["--shapes-only"]])
 def test_one_process_stands_for_a_job(write, options):
     code = """
