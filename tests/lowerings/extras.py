@@ -64,7 +64,7 @@ def _float8_product(dtype):
 
 
 def _filled_in_a_block(dtype):
-    prototype = torch.ones((), dtype=dtype)
+    prototype = torch.ones(8, dtype=dtype)
     with deferfuse.defer_and_fuse():
         prototype.new_full(_MATRIX, 1)
 
