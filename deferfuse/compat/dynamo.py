@@ -9,14 +9,12 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch.utils._pytree import tree_leaves
 
 __all__ = [
     "aot_autograd",
     "min_cut_rematerialization_partition",
     "run_and_save_rng_state",
     "run_with_rng_state",
-    "tree_leaves",
 ]
 
 inductor_modes = _inductor.list_mode_options

@@ -27,8 +27,6 @@ job_size: int | None = None
 
 
 class LoneLink(Link):
-    is_imagined = True
-
     def _join(self, store: Any, host: str) -> None:
         """There is no coordinator."""
 

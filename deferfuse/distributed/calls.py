@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError, ReduceOp, Work
 
 from deferfuse.compat.torch_internals import Op, storage_id, unobserved
+from deferfuse.distributed import alone
 from deferfuse.distributed.link import Ranks
 from deferfuse.distributed.messages import Message
 from deferfuse.distributed.session import Session
@@ -280,7 +281,7 @@ class Calls:
 
     def _widest(self, counts: list[list[int]]) -> int:
         """The largest part that any rank sends. Only sizes pass through the host."""
-        if self.session is None or self.session.link.is_imagined:
+        if self.session is None or alone.job_size:
             return max(*counts[0], *counts[1])
         table = self.session.agreement.exchange(self._policy, "sizes", counts, "all_to_all")
         for sender, (sent, _) in enumerate(table):

@@ -77,8 +77,6 @@ def _start_coordinator(store: Any, host: str, size: int) -> socket.socket:
 class Link:
     """Ranks are positions in `names`, which holds the numbers that the user knows them by."""
 
-    is_imagined = False
-
     def __init__(
         self,
         store: Any,

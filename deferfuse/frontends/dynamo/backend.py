@@ -15,7 +15,7 @@ fakes.register()
 
 
 def _uses_device(module: Any, inputs: Sequence[Any]) -> bool:
-    from deferfuse.compat.dynamo import tree_leaves
+    from deferfuse.compat.torch_internals import tree_leaves
 
     examples = [node.meta.get("example_value") for node in module.graph.nodes]
     return any(
