@@ -37,9 +37,10 @@ TRAINING = """
         optimizer.zero_grad()
         print(loss.item())
 """
+# Not `ru_maxrss`, which starts at the size of the process that forked this one.
 STAYS_SMALL = """
-    import resource
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * 2**20
+    from bench.worker import resident_bytes
+    assert resident_bytes("VmHWM") < 2 * 2**30
     assert deferfuse.stats().compiles == 0
 """
 AS_A_RANK = """
