@@ -1,14 +1,17 @@
-"""Attention's peak HBM at length 4,096, with and without the Pallas kernel.
+"""Attention's peak HBM at length 4,096, with and without the Pallas kernel, and FlexAttention's.
 
 The figures are the TPU compiler's estimates, and need no chip: `python -m bench.attention_memory`.
 """
 
 import argparse
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import deferfuse
@@ -16,32 +19,56 @@ from bench import report
 from bench.targets import Verdict
 
 SHAPE = (1, 16, 4096, 128)  # batch, heads, length, features
+LONG = (1, 16, 8192, 128)
 
 WAYS = {
     "Pallas kernel": contextlib.nullcontext,
     "Plain lowering": lambda: mock.patch(
-        "deferfuse.ops.nn.attention._suits_kernel", lambda *_: False
+        "deferfuse.ops.nn.attention.suits_kernel", lambda *_: False
     ),
     "PyTorch's `SDPBackend.MATH`": lambda: sdpa_kernel(SDPBackend.MATH),
 }
 
 
-def peak_bytes(target: str, way: str, causal: bool) -> int:
-    """Of the forward and the backward pass together, with their arguments and results."""
-    *leaves, slope = (torch.zeros(SHAPE, dtype=torch.bfloat16).to("tpu") for _ in range(4))
-    padding = None if causal else torch.ones(SHAPE[0], 1, 1, SHAPE[2], dtype=torch.bool).to("tpu")
-    with WAYS[way](), torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
-        leaves = [each.requires_grad_() for each in leaves]
-        output = scaled_dot_product_attention(*leaves, padding, is_causal=causal)
+def _both_ways(target: str, shape: tuple[int, ...], attend: Callable[..., torch.Tensor]) -> int:
+    """The peak of the forward and the backward pass together, with their arguments and results."""
+    *leaves, slope = (torch.zeros(shape, dtype=torch.bfloat16).to("tpu") for _ in range(4))
+    leaves = [each.requires_grad_() for each in leaves]
+    with torch.tpu.set_eager_mode(torch.tpu.EagerMode.DEFER_AND_FUSE):
+        attend(*leaves)  # tracing a gradient for the first time may end the region
+        output = attend(*leaves)
         gradients = torch.autograd.grad(output, leaves, slope)
         return deferfuse.compile_for(target, output, *gradients).peak_hbm_bytes
+
+
+def peak_bytes(target: str, way: str, causal: bool) -> int:
+    padding = None if causal else torch.ones(SHAPE[0], 1, 1, SHAPE[2], dtype=torch.bool).to("tpu")
+    attend = partial(scaled_dot_product_attention, attn_mask=padding, is_causal=causal)
+    with WAYS[way]():
+        return _both_ways(target, SHAPE, attend)
+
+
+def flex_verdict(target: str) -> Verdict:
+    documents = (torch.arange(LONG[2]) // 1000).to("tpu")
+
+    def is_seen(batch, head, row, column):
+        return (documents[row] == documents[column]) & (column <= row)
+
+    mask = create_block_mask(is_seen, None, None, LONG[2], LONG[2], "tpu")
+    flex = _both_ways(target, LONG, partial(flex_attention, block_mask=mask))
+    causal = _both_ways(target, LONG, partial(scaled_dot_product_attention, is_causal=True))
+    sizes = f"{flex / 2**20:,.0f} MiB against {causal / 2**20:,.0f}"
+    return Verdict(f"Documents at {LONG}: FlexAttention's {sizes}", flex / causal, at_most=1.5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="v6e")
     parser.add_argument("--all", action="store_true", help="add a causal mask and the MATH backend")
+    parser.add_argument("--flex", action="store_true", help="only FlexAttention, for any target")
     arguments = parser.parse_args()
+    if arguments.flex:
+        return print(report.verdict_table([flex_verdict(arguments.target)]))
     target, ways = arguments.target, list(WAYS) if arguments.all else list(WAYS)[:2]
     # The plain lowering of the causal call alone takes over a minute to compile.
     masks = {"Padding mask": False, **({"Causal": True} if arguments.all else {})}

@@ -3,6 +3,7 @@ import torch
 
 import deferfuse
 from deferfuse.backends.offline.targets import has_gpu_compiler, has_libtpu
+from deferfuse.backends.pjrt import client
 from deferfuse.frontends.device import registration
 from deferfuse.runtime.runtime import runtime
 from tests.support import forget_history
@@ -50,3 +51,15 @@ def libtpu():
 def gpu_compiler():
     if not has_gpu_compiler():
         pytest.skip("the cuda-compiler extra is not installed")
+
+
+@pytest.fixture
+def lowering_for_a_tpu(monkeypatch):
+    """Gives the StableHLO that a TPU would get. JAX makes Mosaic modules without libtpu."""
+
+    def lower(*tensors):
+        with monkeypatch.context() as patched:
+            patched.setattr(client, "backend", lambda: client.TPU)
+            return deferfuse.stablehlo(*tensors)
+
+    return lower

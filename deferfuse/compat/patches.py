@@ -15,7 +15,7 @@ class When(enum.Enum):
 
     IMPORT = "when deferfuse is imported, since the first use would be too late"
     FIRST_USE = "at the first use of the device, a block or a process group"
-    CHECK = "by an option of `deferfuse check`"
+    OPTION = "by an option, of `deferfuse check` or of a profile"
     LIBRARY = "when the library is imported"
 
 
@@ -49,6 +49,11 @@ class Patch:
 
     def replace(self, change: Callable[[Any], Any], module: ModuleType | None = None) -> None:
         setattr(self.owner(module), self.name, change(self.current(module)))
+
+    def supply(self, value: Any) -> None:
+        """Add the name, if this release lacks it."""
+        if not hasattr(self.owner(), self.name):
+            setattr(self.owner(), self.name, value)
 
     def wrap(self, function: Callable[..., Any], module: ModuleType | None = None) -> None:
         """`function` takes the original, and then the call's arguments."""
@@ -104,6 +109,15 @@ PROFILER = Patch(
     "enable",
     "Nothing else is told when a profile starts or ends.",
 )
+PROFILE_START, PROFILE_STOP = (
+    Patch(
+        f"torch.profiler.profiler:_KinetoProfile.{method}",
+        "self",
+        "It tells an outside device nothing of its `experimental_config`.",
+        When.OPTION,
+    )
+    for method in ("start_trace", "stop_trace")
+)
 
 # torch.compile
 
@@ -118,6 +132,21 @@ FAKE_KERNELS = Patch(
     "run_impl_check",
     "It is given a rule for `_grouped_mm` on the device, whose meta kernel knows only bfloat16.",
     When.IMPORT,
+)
+
+# FlexAttention
+
+FLEX_DEVICES = Patch(
+    "torch.nn.attention.flex_attention:_validate_device",
+    "query, key, value",
+    "It has a fixed list of devices.",
+    When.LIBRARY,
+)
+FLEX_GRADIENTS = Patch(
+    "torch._higher_order_ops.flex_attention:create_fw_bw_graph",
+    "score_mod, index_values, other_buffers",
+    "It would trace the gradient of a `score_mod` again at every eager call.",
+    When.LIBRARY,
 )
 
 # Process groups
@@ -137,19 +166,19 @@ DDP_STREAMS = Patch(
 # deferfuse check
 
 ITEM = Patch(
-    "torch:Tensor.item", None, "A stand-in that it gives is followed to its uses.", When.CHECK
+    "torch:Tensor.item", None, "A stand-in that it gives is followed to its uses.", When.OPTION
 )
 RENDEZVOUS = Patch(
     "torch.distributed.distributed_c10d:rendezvous",
     "url, rank, world_size",
     "It would wait for ranks that are only imagined.",
-    When.CHECK,
+    When.OPTION,
 )
 NEW_GROUPS = Patch(
     "torch.distributed.distributed_c10d:_new_process_group_helper",
     "group_size, group_rank, global_ranks_in_group, backend",
     "A group of gloo's would wait for ranks that are only imagined.",
-    When.CHECK,
+    When.OPTION,
 )
 
 # Blocks
@@ -220,6 +249,16 @@ HELION = Patch(
     When.LIBRARY,
     "helion>=1.5.2,<1.6",
 )
+RAY_AVAILABLE, RAY_BACKEND = (
+    Patch(
+        f"ray.air._internal.device_manager.tpu:TPUTorchDeviceManager.{method}",
+        None,
+        "It imports TorchTPU's package.",
+        When.LIBRARY,
+        "ray>=2.61",
+    )
+    for method in ("is_available", "register_custom_torch_dist_backend")
+)
 SAFETENSORS = Patch(
     "safetensors:safe_open",
     None,
@@ -227,12 +266,40 @@ SAFETENSORS = Patch(
     When.LIBRARY,
     "safetensors>=0.8",
 )
+GROUP_TIMEOUT = Patch(
+    "torch.distributed:set_timeout",
+    None,
+    "TorchTitan 0.3 calls it, and it came with torch 2.14.",
+    When.LIBRARY,
+    "torchtitan>=0.3",
+)
+TITAN_BACKEND = Patch(
+    "torchtitan.config.configs:ParallelismConfig.__post_init__",
+    "self",
+    "Its default way to shard needs the FSDP of torch 2.14.",
+    When.LIBRARY,
+    "torchtitan>=0.3",
+)
 TRAINER_CALLBACKS = Patch(
     "transformers.trainer:DEFAULT_CALLBACKS",
     None,
     "The Trainer saves the generators of a fixed list of devices.",
     When.LIBRARY,
     "transformers>=5.17",
+)
+VLLM_BATCHES = Patch(
+    "vllm.engine.arg_utils:EngineArgs.get_batch_defaults",
+    "world_size",
+    "Its sizes are for GPUs, and later nothing tells them from the user's own.",
+    When.LIBRARY,
+    "vllm>=0.32,<0.33",
+)
+VLLM_ROUTER = Patch(
+    "vllm.model_executor.layers.fused_moe.router.fused_topk_router:fused_topk",
+    "hidden_states, gating_output, topk, renormalize, indices_type, scoring_func",
+    "It calls a CUDA kernel, and a platform has no way to give another.",
+    When.LIBRARY,
+    "vllm>=0.32,<0.33",
 )
 
 

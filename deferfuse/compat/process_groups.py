@@ -34,6 +34,19 @@ def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
+def gathered(rows: torch.Tensor, size: int, name: str) -> torch.Tensor:
+    """Unlike the public collectives, these two are traced by every release of Dynamo."""
+    ops = torch.ops._c10d_functional
+    result: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(rows, size, name))
+    return result
+
+
+def scattered(rows: torch.Tensor, reduction: str, size: int, name: str) -> torch.Tensor:
+    ops = torch.ops._c10d_functional
+    result: torch.Tensor = ops.wait_tensor(ops.reduce_scatter_tensor(rows, reduction, size, name))
+    return result
+
+
 def was_backend_named() -> bool:
     """While a group is made: whether the user asked for its backend, or for none."""
     frame: Any = sys._getframe()

@@ -7,15 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import or_
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch._ops import OperatorBase
 from torch._ops import OpOverload as Op
+from torch.optim._muon import muon
 from torch.utils import _python_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import register_dataclass, tree_leaves, tree_map_only
 
-__all__ = ["Op", "OperatorBase", "tree_leaves", "tree_map_only"]
+__all__ = ["Op", "OperatorBase", "muon", "register_dataclass", "tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
 Key = torch._C.DispatchKey
@@ -48,6 +50,23 @@ def decomposition_of(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def higher_order_op(name: str) -> Any:
+    return torch._ops._higher_order_ops[name]
+
+
+def let_autocast_through() -> None:
+    """`cond` and its kind dispatch in Python, and know only the autocast of PyTorch's devices."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(Key.AutocastPrivateUse1)
+    for op in torch._ops._higher_order_ops.values():
+        if Key.AutocastPrivateUse1 not in op.py_kernels:
+            op.fallthrough(Key.AutocastPrivateUse1)
+
+
+def forget_warning(module: ModuleType, name: str) -> None:
+    """FlexAttention gives each of its warnings once."""
+    module._WARNINGS_SHOWN.add(name)
 
 
 # Modes and transforms
@@ -147,6 +166,7 @@ float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
 set_float32_precision: Callable[[str, str, str], None] = _C._set_fp32_precision_setter
 convolution_backend = _C._select_conv_backend
 convolution_memory_format = _C._conv_determine_backend_memory_format
+ProfilerConfig: Any = _C._profiler._ExperimentalConfig
 profiler_span = _C._profiler._RecordFunctionFast
 
 

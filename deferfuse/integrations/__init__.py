@@ -21,8 +21,11 @@ _ADAPTERS = {
     "lightning.pytorch": "lightning",
     "lightning_fabric": "lightning",
     "pytorch_lightning": "lightning",
+    "ray.air._internal.device_manager.tpu": "ray",
     "safetensors": "safetensors",
     "safetensors.torch": "safetensors",
+    "torch.nn.attention.flex_attention": "flex_attention",
+    "torchtitan.config.configs": "torchtitan",
     "transformers.trainer": "transformers",
 }
 

@@ -103,8 +103,6 @@ class OpSpec:
     # It may be traced with symbolic sizes. `size == 4` is False for a symbol, whatever its value,
     # so it compares sizes only to take a shortcut. An op that `fuses` never looks at one.
     pads: bool = False
-    # Padded, it holds a temporary that grows with the square of a length.
-    quadratic: bool = False
     # Its kernel, for every backend, only calls other ops, and the same ones for one signature.
     only_calls_ops: bool = False
     # Its kernel copies through a view, whose start can move. It is traced in place of PyTorch's

@@ -4,9 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_mask
 
 import deferfuse
 from bench import examples
+from examples import train_nanogpt
 from tests.support import run_python
 
 STEPS = 8
@@ -63,3 +65,26 @@ def test_an_example_runs_as_a_script_with_its_pretrained_models(command):
         assert deferfuse.stats().launches and not deferfuse.stats().fallbacks
     """
     run_python(code, *command.split())
+
+
+@pytest.mark.parametrize(
+    "way",
+    [pytest.param("", marks=pytest.mark.smoke), pytest.param("--compile", marks=pytest.mark.long)],
+)
+def test_nanogpt_follows_the_cpu_and_resumes(way, fused, tmp_path, monkeypatch):
+    def losses(device, given):
+        options = f"--layers 1 --width 32 --length 256 {given}".split()
+        return train_nanogpt.train(train_nanogpt.command_line().parse_args(options), device)
+
+    def in_full(*tensors, block_mask):
+        mask = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, "cpu")
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, mask)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(train_nanogpt, "flex_attention", in_full)
+        expected = list(losses("cpu", "--steps 7"))
+    saving = f"{way} --checkpoint {tmp_path / 'state.pt'}"
+    found = [(each, deferfuse.stats().compiles) for each in losses("tpu", f"--steps 5 {saving}")]
+    assert found[2][1] == found[4][1] and not deferfuse.stats().fallbacks
+    found = [loss for loss, _ in found] + list(losses("tpu", f"--steps 7 {saving}"))
+    assert found == pytest.approx(expected, rel=2e-3) and found[-1] < 0.95 * found[0]

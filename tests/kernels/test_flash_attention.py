@@ -28,7 +28,7 @@ def interpreted(monkeypatch):
         directions.append(direction)
         return run_kernel(plain, direction, *arguments)
 
-    monkeypatch.setattr(attention, "_suits_kernel", lambda query, key: True)
+    monkeypatch.setattr(attention, "suits_kernel", lambda query, key: True)
     monkeypatch.setattr(attention, "_run_kernel", watched)
     yield
     assert set(directions) == {"forward", "backward"}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deferfuse
+from deferfuse.ops.nn import attention
 from deferfuse.runtime.runtime import runtime
 from tests.shapes.programs import LAYERS, PROGRAMS, run
 from tests.support import declare
@@ -111,3 +112,23 @@ def test_an_index_beyond_the_true_length_fails():
         torch.randn(length).to("tpu").neg()[torch.tensor([8]).to("tpu")].item()
     with pytest.raises(IndexError, match="outside"), deferfuse.no_recompile():
         torch.randn(10).to("tpu").neg()[torch.tensor([12]).to("tpu")].item()
+
+
+@pytest.mark.parametrize("on_a_tpu", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", ["attention", "masked_attention"])
+def test_long_attention_is_padded_and_runs_by_tiles(name, on_a_tpu, monkeypatch):
+    if on_a_tpu:
+        monkeypatch.setattr(attention, "suits_kernel", attention._is_static)
+    for length in (150, 290, 131):
+        deferfuse.reset_stats()
+        declare(length, 1100)
+        assert_close(run(PROGRAMS[name], 2, length, "tpu"), run(PROGRAMS[name], 2, length, "cpu"))
+    assert deferfuse.stats().compiles == 0
+
+
+def test_padded_attention_never_holds_all_its_scores():
+    x = torch.randn(1, 2, 9, 4)
+    declare(9, 2**17)  # they would take 128 GiB
+    found = torch.nn.functional.scaled_dot_product_attention(*[x.to("tpu")] * 3).cpu()
+    torch.testing.assert_close(found, torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    assert "up to 131072" in str(deferfuse.explain()).replace(",", "")

@@ -98,13 +98,6 @@ def test_an_op_that_cannot_be_bounded_is_named(fused):
     assert f"_fft_r2c at {line} cannot be bounded" in str(deferfuse.explain())
 
 
-def test_long_attention_keeps_its_exact_size(fused):
-    x = on_device(1, 2, 9, 4)
-    declare(9, 2**14)
-    torch.nn.functional.scaled_dot_product_attention(x, x, x).cpu()
-    assert "its scores would take too much memory" in str(deferfuse.explain())
-
-
 def test_the_top_five_of_any_length(fused):
     counts = compiles(lambda x: (x * 3).topk(5)[0], [13, 15, 17, 9, 6])
     assert counts == [1, 1, 1, 0, 0]

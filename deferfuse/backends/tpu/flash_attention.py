@@ -9,7 +9,7 @@ Arrays are (batch, head, position, feature). A mask has four axes, and any but t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-_LANES = 128
+LANES = 128
 # At most, on each side of a block of scores. The backward pass holds four such, of 1 MiB each.
 _BLOCK = 512
 
@@ -26,21 +26,11 @@ Ref = Any
 Locate = Callable[..., tuple[Any, Any, Any, Any]]
 
 
-def _blocks(length: int) -> tuple[int, int]:
-    """How many blocks cover `length`, and their size."""
-    count = pl.cdiv(length, _BLOCK)
-    return count, pl.cdiv(length, count * _LANES) * _LANES
+def _block_size(length: int) -> int:
+    return pl.cdiv(length, pl.cdiv(length, _BLOCK) * LANES) * LANES
 
 
-def _padded(array: Array, *axes: int) -> Array:
-    widths = [(0, 0)] * array.ndim
-    for axis in axes:
-        count, size = _blocks(array.shape[axis])
-        widths[axis] = 0, count * size - array.shape[axis]
-    return jnp.pad(array, widths)
-
-
-def _column(row: Ref) -> Array:
+def as_column(row: Ref) -> Array:
     """A number for each query is stored as a row, since a column would be padded to 128 lanes."""
     return jnp.expand_dims(row[0], -1)
 
@@ -52,6 +42,7 @@ class FlashAttention:
     precision: str
     query_shape: tuple[int, ...]
     key_shape: tuple[int, ...]
+    empty_log_total: ClassVar[float] = 0  # of a query that may attend to nothing
 
     @property
     def _group(self) -> int:
@@ -59,11 +50,20 @@ class FlashAttention:
 
     @property
     def _counts(self) -> tuple[int, int]:
-        return _blocks(self.query_shape[2])[0], _blocks(self.key_shape[2])[0]
+        height, width = self._sizes
+        return pl.cdiv(self.query_shape[2], height), pl.cdiv(self.key_shape[2], width)
 
     @property
     def _sizes(self) -> tuple[int, int]:
-        return _blocks(self.query_shape[2])[1], _blocks(self.key_shape[2])[1]
+        return _block_size(self.query_shape[2]), _block_size(self.key_shape[2])
+
+    def _padded(self, array: Array, rows: int | None = None, columns: int | None = None) -> Array:
+        """To whole blocks, along its axes of queries and of keys."""
+        widths = [(0, 0)] * array.ndim
+        for axis, size in zip((rows, columns), self._sizes, strict=True):
+            if axis is not None:
+                widths[axis] = 0, -array.shape[axis] % size
+        return jnp.pad(array, widths)
 
     def _product(self, left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
         axes = ((left_axis,), (right_axis,)), ((), ())
@@ -79,10 +79,18 @@ class FlashAttention:
         right_low = (right - right_high.astype(jnp.float32)).astype(jnp.bfloat16)
         return dot(left_high, right_low) + dot(left_low, right_high) + dot(left_high, right_high)
 
-    def _scores(self, row: Array, column: Array, mask: Ref, query: Ref, key: Ref) -> Array:
-        scores = self._product(query[...], key[...], 1, 1) * self.scale
-        if mask is not None:
-            scores += mask[...].astype(jnp.float32)
+    def _masked(self, scores: Array, row: Array, column: Array, mask: Any) -> Array:
+        return scores + mask[0][...].astype(jnp.float32) if mask else scores
+
+    def _of_products(self, products: Array, weights: Array, slopes: Array, mask: Any) -> Array:
+        """The gradient of what `_masked` took, given that of what it gave."""
+        return slopes
+
+    def _products(self, query: Ref, key: Ref) -> Array:
+        return self._product(query[...], key[...], 1, 1) * self.scale
+
+    def _scores(self, products: Array, row: Array, column: Array, mask: Any) -> Array:
+        scores = self._masked(products, row, column, mask)
         height, width = self._sizes
         columns = column * width + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
         if self.causal:
@@ -96,6 +104,10 @@ class FlashAttention:
         """The last block of keys that a block of queries may see."""
         (height, width), last = self._sizes, self._counts[1] - 1
         return jnp.minimum(lax.div((row + 1) * height - 1, width), last) if self.causal else last
+
+    def _is_live(self, row: Array, column: Array, mask: Any) -> Array:
+        is_live: Array = column <= self._last_column(row)
+        return is_live
 
     def _by_query(self, batch: Any, head: Any, row: Any, column: Any) -> tuple[Any, ...]:
         # A block that is skipped keeps the index of its neighbour, and so is not fetched.
@@ -133,34 +145,44 @@ class FlashAttention:
         kernel: Callable[..., None],
         grid: tuple[int, ...],
         locate: Locate,
+        mask: Any,
         inputs: Sequence[tuple[str, Any]],
         outputs: Sequence[tuple[str, Any]],
         scratch: Sequence[tuple[int, int]],
+        tables: Sequence[Array] = (),
     ) -> list[Array]:
         """The grid's first three axes are independent, and a kernel sums over the others."""
         semantics: Any = ["parallel"] * 3 + ["arbitrary"] * (len(grid) - 3)
+        masks = self._mask_inputs(mask)
+
+        def specs(arrays: Sequence[tuple[str, Any]]) -> list[pl.BlockSpec]:
+            return [self._spec(role, each.shape, locate) for role, each in arrays]
+
         results = pl.pallas_call(
             kernel,
             [jax.ShapeDtypeStruct(each.shape, each.dtype) for _, each in outputs],
-            grid=grid,
-            in_specs=[
-                None if each is None else self._spec(role, each.shape, locate)
-                for role, each in inputs
-            ],
-            out_specs=[self._spec(role, each.shape, locate) for role, each in outputs],
-            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                len(tables),
+                grid,
+                [specs(masks), *specs(inputs)],
+                specs(outputs),
+                [pltpu.VMEM(shape, jnp.float32) for shape in scratch],
+            ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
             name=f"flash_attention{kernel.__name__}",
-        )(*(each for _, each in inputs))
+        )(*tables, [each for _, each in masks], *(each for _, each in inputs))
         return list(results)
 
-    def _operands(self, mask: Array | None, key: Array, value: Array, query: Array) -> list[Any]:
-        if mask is not None:
-            mask = (
-                _padded(mask, 3).astype(jnp.float32) if mask.shape[2] == 1 else _padded(mask, 2, 3)
-            )
-        arrays = _padded(query, 2), _padded(key, 2), _padded(value, 2)
-        return [("mask", mask), *zip(("query", "key", "key"), arrays, strict=True)]
+    def _mask_inputs(self, mask: Any) -> list[tuple[str, Array]]:
+        if mask is None:
+            return []
+        if mask.shape[2] == 1:
+            return [("mask", self._padded(mask, columns=3).astype(jnp.float32))]
+        return [("mask", self._padded(mask, 2, 3))]
+
+    def _operands(self, key: Array, value: Array, query: Array) -> list[Any]:
+        by_key = (("key", self._padded(each, columns=2)) for each in (key, value))
+        return [("query", self._padded(query, 2)), *by_key]
 
     def _forward(self, mask: Ref, query: Ref, key: Ref, value: Ref, *others: Ref) -> None:
         output, log_total, peak, total, weighted = others
@@ -171,9 +193,9 @@ class FlashAttention:
             peak[...] = jnp.full(peak.shape, -jnp.inf, jnp.float32)
             total[...], weighted[...] = jnp.zeros(total.shape), jnp.zeros(weighted.shape)
 
-        @pl.when(column <= self._last_column(row))
+        @pl.when(self._is_live(row, column, mask))
         def add_block() -> None:
-            scores = self._scores(row, column, mask, query, key)
+            scores = self._scores(self._products(query, key), row, column, mask)
             highest = jnp.maximum(peak[...], jnp.max(scores, 1, keepdims=True))
             shift = jnp.where(highest == -jnp.inf, 0, highest)
             powers, decay = jnp.exp(scores - shift), jnp.exp(peak[...] - shift)
@@ -186,17 +208,19 @@ class FlashAttention:
             # A query that may attend to nothing gives zeros.
             divisor = jnp.where(total[...] == 0, 1, total[...])
             output[...] = (weighted[...] / divisor).astype(output.dtype)
-            logarithm = jnp.where(total[...] == 0, 0, peak[...] + jnp.log(divisor))
-            log_total[...] = jnp.broadcast_to(logarithm, (len(logarithm), _LANES)).T[:1]
+            empty = self.empty_log_total
+            logarithm = jnp.where(total[...] == 0, empty, peak[...] + jnp.log(divisor))
+            log_total[...] = jnp.broadcast_to(logarithm, (len(logarithm), LANES)).T[:1]
 
-    def forward(self, mask: Array | None, key: Array, value: Array, query: Array) -> list[Array]:
-        inputs = self._operands(mask, key, value, query)
-        padded, height = inputs[1][1], self._sizes[0]
+    def forward(self, mask: Any, key: Array, value: Array, query: Array) -> list[Array]:
+        inputs = self._operands(key, value, query)
+        padded, height = inputs[0][1], self._sizes[0]
         totals = jax.ShapeDtypeStruct((*padded.shape[:2], 1, padded.shape[2]), jnp.float32)
         output, log_total = self._call(
             self._forward,
             (*query.shape[:2], *self._counts),
             self._by_query,
+            mask,
             inputs,
             [("query", padded), ("total", totals)],
             [(height, 1), (height, 1), (height, query.shape[3])],
@@ -206,9 +230,11 @@ class FlashAttention:
     def _slopes(self, row: Array, column: Array, inputs: Sequence[Ref]) -> tuple[Array, Array]:
         """A block's weights, and the gradient of its scores."""
         mask, query, key, value, gradient, log_total, average = inputs
-        weights = jnp.exp(self._scores(row, column, mask, query, key) - _column(log_total))
+        products = self._products(query, key)
+        weights = jnp.exp(self._scores(products, row, column, mask) - as_column(log_total))
         of_weights = self._product(gradient[...], value[...], 1, 1)
-        return weights, weights * (of_weights - _column(average))
+        slopes = weights * (of_weights - as_column(average))
+        return weights, self._of_products(products, weights, slopes, mask)
 
     def _query_gradient(self, *references: Ref) -> None:
         *inputs, of_query, running = references
@@ -218,7 +244,7 @@ class FlashAttention:
         def start() -> None:
             running[...] = jnp.zeros(running.shape)
 
-        @pl.when(column <= self._last_column(row))
+        @pl.when(self._is_live(row, column, inputs[0]))
         def add_block() -> None:
             key, (_, slopes) = inputs[2], self._slopes(row, column, inputs)
             running[...] += self._product(slopes, key[...], 1, 0)
@@ -235,7 +261,7 @@ class FlashAttention:
         def start() -> None:
             running_key[...] = running_value[...] = jnp.zeros(running_key.shape)
 
-        @pl.when(column <= self._last_column(row))
+        @pl.when(self._is_live(row, column, inputs[0]))
         def add_block() -> None:
             query, gradient = inputs[1], inputs[4]
             weights, slopes = self._slopes(row, column, inputs)
@@ -250,17 +276,23 @@ class FlashAttention:
     def backward(self, mask: Array | None, key: Array, value: Array, *others: Array) -> list[Array]:
         query, gradient, output, log_total = others
         average = jnp.sum(gradient.astype(jnp.float32) * output.astype(jnp.float32), -1)
+        return self.gradients(mask, key, value, query, gradient, log_total[..., 0], average)
+
+    def gradients(self, mask: Any, key: Array, value: Array, *others: Array) -> list[Array]:
+        query, gradient, *totals = others
         inputs = [
-            *self._operands(mask, key, value, query),
-            ("query", _padded(gradient, 2)),
-            *(("total", _padded(each[:, :, None], 3)) for each in (log_total[..., 0], average)),
+            *self._operands(key, value, query),
+            ("query", self._padded(gradient, 2)),
+            *(("total", self._padded(each[:, :, None], 3)) for each in totals),
         ]
         (rows, columns), (height, width), features = self._counts, self._sizes, query.shape[3]
-        grid = *query.shape[:2], rows, columns
+        grid, scratch = (*query.shape[:2], rows, columns), [(height, features)]
         found = self._call(
-            self._query_gradient, grid, self._by_query, inputs, inputs[1:2], [(height, features)]
+            self._query_gradient, grid, self._by_query, mask, inputs, inputs[:1], scratch
         )
         by_key, scratch = (*key.shape[:2], columns, self._group, rows), [(width, features)] * 2
-        found += self._call(self._key_gradients, by_key, self._by_key, inputs, inputs[2:4], scratch)
+        found += self._call(
+            self._key_gradients, by_key, self._by_key, mask, inputs, inputs[1:3], scratch
+        )
         lengths = query.shape[2], key.shape[2], key.shape[2]
         return [each[:, :, :length] for each, length in zip(found, lengths, strict=True)]

@@ -35,7 +35,7 @@ class Scope:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         chip = client.device()
-        is_tpu = client.backend().has_mosaic
+        is_tpu = chip.platform == "tpu"
         kind, cores = (chip.device_kind, chip.num_cores) if is_tpu else (_STAND_IN, 1)
         described = mesh.AbstractMesh(
             (), (), abstract_device=mesh.AbstractDevice(kind, cores, "tpu")

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from deferfuse import spans
-from deferfuse.compat.torch_internals import Key
+from deferfuse.compat.torch_internals import Key, let_autocast_through
 from deferfuse.compat.untraced import untrace_members
 from deferfuse.config import DEVICE_NAME
 from deferfuse.frontends.device import (
@@ -169,5 +169,6 @@ def activate() -> None:
     operators.chunk_losses_as_on_the_cpu()
     register_optimizer_step_pre_hook(optimizer_state.before_step)
     skipped_steps.install()
+    let_autocast_through()
     whole, autocast = operators.whole_ops(DIRECT), operators.autocast_ops()
     native.shim.activate_device(whole, autocast)

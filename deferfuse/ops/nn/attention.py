@@ -2,12 +2,14 @@
 
 Arrays are (batch, head, position, feature). On a TPU most calls go to a Pallas kernel, and on a GPU
 to cuDNN. Otherwise a large call runs a few heads at a time, so that its scores never all exist.
+If it is padded, or one head's are too many, it runs tile by tile.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,12 +18,16 @@ from deferfuse.backends.cuda import attention as cudnn
 from deferfuse.backends.pjrt import client
 from deferfuse.backends.tpu import kernels
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops.bounded import at_bounds
 from deferfuse.ops.dtypes import FLOAT32, INT32, cast, computation_dtype, widen
+from deferfuse.ops.nn import additive_masks
 from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.rounding import hidden_zero, rounded
+from deferfuse.ops.sizes import is_at_most
 
 # The scores of one pass. On a CPU they should stay in its cache, and elsewhere in its memory.
 _MOST_SCORES_ON_CPU, _MOST_SCORES = 2**18, 2**27
+_MOST_PADDED_SCORES = 2**22
 # A long causal call is cut into bands of queries, each of which skips the keys after it.
 _BANDS, _NARROWEST_BAND = 4, 128
 # The kernel pads a length to a multiple of the first, and keeps whole heads in VMEM.
@@ -156,7 +162,7 @@ def _run(function: Callable[..., Arrays], mask: Array | None, *arrays: Array) ->
     return results
 
 
-def _suits_kernel(query: Array, key: Array) -> bool:
+def suits_kernel(query: Array, key: Array) -> bool:
     return (
         client.backend().has_mosaic
         and _is_static(query, key)
@@ -197,6 +203,52 @@ def _run_kernel(
     return kernels.call(function, [mask, *arrays], types)
 
 
+def _needs_tiles(query: Array, key: Array) -> bool:
+    rows, columns = query.shape[2], key.shape[2]
+    if _is_static(query, key):
+        return query.shape[1] // key.shape[1] * rows * columns > _MOST_SCORES
+    # A few queries, as in decoding, have no more scores than the keys have features.
+    is_few = is_at_most(rows, query.shape[3])
+    return not is_few and not is_at_most(
+        query.size // query.shape[3] * columns, _MOST_PADDED_SCORES
+    )
+
+
+def _run_tiles(
+    plain: _Attention, direction: str, results: Sequence[Any], mask: Array | None, *arrays: Array
+) -> Arrays:
+    """As `_run_kernel`, on any platform and with sizes that may be symbols."""
+    types = [ArrayType(each.shape, each.dtype) for each in results]
+    lengths = [jnp.asarray(arrays[at].shape[2], INT32) for at in (2, 0)]
+    masks = [] if mask is None else [lax.expand_dims(mask, range(4 - mask.ndim))]
+
+    def run(rows: Array, columns: Array, *padded: Array) -> Arrays:
+        mask, padded = padded[0] if masks else None, padded[len(masks) :]
+        key, _, query = padded[:3]
+        if not suits_kernel(query, key):
+            scoring = additive_masks.Scoring(plain.causal, mask, rows, columns)
+            function = getattr(additive_masks, direction)
+            return list(function(scoring, plain.scale, plain.precision, *padded))
+        padding = jnp.where(jnp.arange(key.shape[2]) < columns, 0, -jnp.inf).astype(query.dtype)
+        mask = padding if mask is None else mask + padding
+        total = ArrayType(query.shape[:3], FLOAT32)
+        shaped = (query, total) if direction == "forward" else (query, key, key)
+        return _run_kernel(plain, direction, shaped, mask, *padded)
+
+    return at_bounds(run, [*lengths, *masks, *arrays], types)
+
+
+def _choose(
+    plain: _Attention, direction: str, results: Sequence[Any], mask: Array | None, *arrays: Array
+) -> Arrays:
+    key, _, query = arrays[:3]
+    if suits_kernel(query, key):
+        return _run_kernel(plain, direction, results, mask, *arrays)
+    if _needs_tiles(query, key):
+        return _run_tiles(plain, direction, results, mask, *arrays)
+    return _run(getattr(plain, direction), mask, *arrays)
+
+
 def _describe(query: Array, causal: bool, scale: float | None, precision: str) -> _Attention:
     return _Attention(causal, 1 / math.sqrt(query.shape[-1]) if scale is None else scale, precision)
 
@@ -205,7 +257,6 @@ def _describe(query: Array, causal: bool, scale: float | None, precision: str) -
     aten._scaled_dot_product_flash_attention_for_cpu,
     shapes=Shapes.COPIED | Shapes.GROUPED_HEADS,
     pads=True,
-    quadratic=True,
 )
 def attention(
     query: Array,
@@ -221,17 +272,14 @@ def attention(
     plain = _describe(query, causal, scale, precision)
     if _suits_cudnn(query, key, value, attn_mask, causal):
         return cudnn.forward(causal, plain.scale, query, key, value)
-    if not _suits_kernel(query, key):
-        return _run(plain.forward, attn_mask, key, value, query)
-    results = query, ArrayType(query.shape[:3], FLOAT32)
-    return _run_kernel(plain, "forward", results, attn_mask, key, value, query)
+    results = query, ArrayType(query.shape[:3], computation_dtype(query.dtype))
+    return _choose(plain, "forward", results, attn_mask, key, value, query)
 
 
 @lowering(
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
     shapes=Shapes.COPIED | Shapes.UNCHECKED | Shapes.GROUPED_HEADS,
     pads=True,
-    quadratic=True,
 )
 def attention_backward(
     gradient: Array,
@@ -251,6 +299,4 @@ def attention_backward(
     if _suits_cudnn(query, key, value, attn_mask, causal):
         return cudnn.backward(causal, plain.scale, query, key, value, log_total, output, gradient)
     arrays = key, value, query, gradient, output, log_total[..., None]
-    if not _suits_kernel(query, key):
-        return _run(plain.backward, attn_mask, *arrays)
-    return _run_kernel(plain, "backward", (query, key, value), attn_mask, *arrays)
+    return _choose(plain, "backward", (query, key, value), attn_mask, *arrays)

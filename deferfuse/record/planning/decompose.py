@@ -3,7 +3,7 @@
 A decomposition runs on CPU tensors that hold no data, so that it takes the CPU's branches.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from deferfuse.compat.torch_internals import (
     is_all_zeros,
     storage_id,
 )
-from deferfuse.graph.arrays import View, dense_order, dense_strides, memory_order
-from deferfuse.graph.plan import Constant
+from deferfuse.graph.arrays import ArrayType, View, dense_order, dense_strides, memory_order
+from deferfuse.graph.plan import Constant, Plan
 from deferfuse.ops import limits, registry, schemas
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.record import host_memory
@@ -102,6 +102,25 @@ def _arguments_for(source: Operator, operator: Operator, values: Values) -> tupl
     return positional, keywords
 
 
+def plan_of(name: str, function: Callable[..., Any], operands: Sequence[ArrayType]) -> Plan:
+    """A pure function as a plan, whose storages are laid out by rows. It is given CPU tensors."""
+    builder = Builder([])
+
+    def allocate(kind: ArrayType) -> View:
+        strides = dense_strides(kind.shape, range(kind.ndim))
+        return builder.allocate(Geometry(TO_TORCH[kind.dtype], kind.shape, strides))
+
+    fresh = []
+    for result in Tracer(builder).trace(function, list(map(allocate, operands))):
+        builder.copy(result, copy := allocate(result.type))
+        fresh.append(copy.storage)
+    storages, steps = tuple(builder.storages), tuple(builder.steps)
+    plan = Plan(name, storages, len(operands), steps, tuple(fresh), (), (), "")
+    if plan.random or plan.has_effect or plan.writes:
+        raise Unplannable("it draws random numbers, or changes a tensor that it has captured")
+    return plan
+
+
 class Tracer(DispatchMode):
     def __init__(self, builder: Builder) -> None:
         super().__init__()
@@ -143,6 +162,11 @@ class Tracer(DispatchMode):
                 if tensor is None or tensor.shape != destination.shape:
                     raise Unplannable(f"the decomposition of {operator.op} gives another shape")
                 self._builder.copy(self._view_of(tensor), destination)
+
+    def trace(self, function: Callable[..., Any], arguments: list[View]) -> list[View]:
+        """Add the steps of a function from tensors to a list of tensors."""
+        results = self._run(function, list(map(self._tensor_for, arguments)), {})
+        return list(map(self._view_of, results))
 
     def _run(self, function: Callable[..., Any], positional: Values, keywords: Any) -> Any:
         try:

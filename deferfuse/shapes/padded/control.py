@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
-from deferfuse.ops.sizes import is_symbolic
+from deferfuse.ops.sizes import fitted, is_symbolic
 from deferfuse.shapes.padded.arrays import Padded
 from deferfuse.shapes.padded.primitives import Call, evaluate, rule
 
@@ -33,6 +33,21 @@ def _results(call: Call, stored: Sequence[Array]) -> list[Padded]:
 def _inline(call: Call, *operands: Padded) -> list[Padded]:
     parameters = call.equation.params
     return evaluate(call.extents, parameters.get("jaxpr") or parameters["call_jaxpr"], operands)
+
+
+@rule("at_bounds")
+def _at_bounds(call: Call, *operands: Padded) -> list[Padded]:
+    extents = call.extents
+    compact = (extents.compacted(each, range(len(each.axes))) for each in operands)
+    arrays = [extents.filled(each, range(len(each.axes)), 0) for each in compact]
+    pairs = zip(call["function"](*arrays), call["results"], strict=True)
+    return _results(
+        call,
+        [
+            fitted(each, [*map(extents.padded, kind.shape)]).astype(kind.dtype)
+            for each, kind in pairs
+        ],
+    )
 
 
 @rule("cond")

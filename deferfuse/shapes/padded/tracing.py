@@ -35,8 +35,6 @@ from deferfuse.shapes.padded.arrays import (
 )
 from deferfuse.shapes.padded.primitives import evaluate, plain
 
-_MOST_SCORES = 2**28
-
 
 class Unboundable(Exception):
     """The program must be compiled for its exact sizes."""
@@ -140,12 +138,6 @@ class _PaddedRun(PlanRun):
     def resolve(self, argument: Any, step: Step) -> Any:
         return self._given(super().resolve(argument, step))
 
-    def _check_scores(self, jaxpr: Any) -> None:
-        """Padded attention has neither the kernel nor passes, and so holds all its scores."""
-        shapes = (each.aval.shape for equation in jaxpr.eqns for each in equation.outvars)
-        if max(map(self._extents.room, shapes)) > _MOST_SCORES:
-            raise Unsupported("its scores would take too much memory")
-
     def run(self, step: Step, index: int) -> None:
         sources = cast(list[Access], list(step.sources()))
         operands = list(map(self._read, sources))
@@ -168,8 +160,6 @@ class _PaddedRun(PlanRun):
         elif rule.fuses or rule.pads:
             types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in sources]
             closed, shapes = jax.make_jaxpr(compute, return_shape=True)(*types)
-            if rule.quadratic:
-                self._check_scores(closed.jaxpr)
             values = evaluate(self._extents, closed, operands)
             results, failures = jax.tree.unflatten(jax.tree.structure(shapes), values)
         else:

@@ -1,0 +1,76 @@
+"""Which tiles of an attention's scores are computed, and which of their blocks are masked.
+
+A mask comes in *blocks* of the user's size, and is computed in *tiles* of a size that suits the
+platform. A tile has up to four blocks on a side, and so one word holds the state of each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from deferfuse.ops.dtypes import INT32
+from deferfuse.ops.sizes import fitted
+
+# A block's scores are all left out, or are masked one by one, or all count.
+SKIPPED, PARTIAL, FULL = range(3)
+_BLOCKS_ON_A_SIDE, _BITS = 4, 2
+
+
+def covering(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def _side(length: int, block: int, wanted: int, unit: int) -> tuple[int, int]:
+    """The size of the blocks that are kept apart, which divides `block`, and a tile's count."""
+    if block >= length:
+        return covering(length, covering(length, wanted) * unit) * unit, 1
+    if block > wanted:
+        divisors = (each for each in range(wanted, wanted // 4, -1) if block % each == 0)
+        return next(divisors, block), 1
+    return block, min(wanted // block, _BLOCKS_ON_A_SIDE, covering(length, block))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    words: Array  # (batch or 1, head or 1, row, column). A tile whose word is 0 is skipped.
+    shape: tuple[int, int]
+    block: tuple[int, int]
+
+    @classmethod
+    def of(
+        cls, states: Array, block: Sequence[int], lengths: Sequence[int], wanted: int, unit: int = 1
+    ) -> "Tiles":
+        """From the state of each block. A tile's side is near `wanted`, and where the blocks
+        leave a choice, a multiple of `unit`."""
+        sides = [_side(*pair, wanted, unit) for pair in zip(lengths, block, strict=True)]
+        for axis, (size, count), length, given in zip((2, 3), sides, lengths, block, strict=True):
+            states = jnp.take(states, jnp.arange(covering(length, size)) * size // given, axis)
+            states = fitted(states, (*states.shape[:axis], covering(length, size * count) * count))
+        (height, rows), (width, columns) = sides
+        parts = (
+            states[:, :, row::rows, column::columns] << _BITS * (row * _BLOCKS_ON_A_SIDE + column)
+            for row in range(rows)
+            for column in range(columns)
+        )
+        return cls(reduce(jnp.bitwise_or, parts), (height * rows, width * columns), (height, width))
+
+    def states(self, word: Any, rows: Array, columns: Array) -> Array:
+        """Of the blocks at these positions within a tile."""
+        shift = jnp.zeros(jnp.broadcast_shapes(rows.shape, columns.shape), INT32)
+        steps = _BITS * _BLOCKS_ON_A_SIDE, _BITS
+        for at, size, block, step in zip(
+            (rows, columns), self.shape, self.block, steps, strict=True
+        ):
+            # Mosaic is slow to divide.
+            for start in range(block, size, block):
+                shift += jnp.where(at >= start, jnp.int32(step), jnp.int32(0))
+        return (word >> shift) & (2**_BITS - 1)
+
+    def live_first(self) -> Array:
+        """For each row, its columns: first those that are not skipped."""
+        columns = lax.broadcasted_iota(INT32, self.words.shape, 3)
+        return lax.sort(((self.words == 0).astype(INT32), columns), 3, is_stable=True)[1]
