@@ -113,6 +113,7 @@ def launch_variables() -> dict[str, str]:
     """Those that are set of the variables that describe a job. Whoever uses one checks it."""
     names = (
         *("TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "WORLD_SIZE", "RANK"),
+        *("TORCH_TPU_BASE_PORT", "TORCH_TPU_DEVICES_PER_HOST"),
         *("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "JOB_COMPLETION_INDEX"),
         *("TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID", "TPU_TOPOLOGY", *CHOSEN_CHIPS),
     )
@@ -121,6 +122,16 @@ def launch_variables() -> dict[str, str]:
 
 def export(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
+
+
+def suggest(variables: Mapping[str, str]) -> None:
+    """Export those that are not set."""
+    export({name: value for name, value in variables.items() if name not in os.environ})
+
+
+def own_variables() -> list[str]:
+    """Those that are set, for a launcher that does not pass the environment on."""
+    return [name for name in os.environ if name.startswith(("DEFERFUSE_", "TORCH_TPU_"))]
 
 
 @contextlib.contextmanager
@@ -144,6 +155,17 @@ def handshake_stage() -> str:
     return text
 
 
+def profile_folder() -> str:
+    return _text("TORCH_TPU_PROFILER_OUTPUT_DIR")
+
+
+def profile_session() -> str:
+    variable = "TORCH_TPU_XPROF_SESSION_ID"
+    if not re.fullmatch(r"(\w[\w.:-]*)?", _text(variable)):
+        raise _refuse(variable, "a name of letters, digits, dots and dashes")
+    return _text(variable)
+
+
 def network_interface() -> str | None:
     """The interface through which ranks on several hosts talk, if the user has named one."""
     return _text("GLOO_SOCKET_IFNAME").partition(",")[0] or None
@@ -159,6 +181,10 @@ def tier2_size() -> int:
 
 def tier3_size() -> int:
     return _size("DEFERFUSE_TIER3_SIZE", 10 * 2**30)
+
+
+def kv_cache_size() -> int | None:
+    return _size("DEFERFUSE_KV_CACHE_SIZE", 0) or None
 
 
 def tier2_name(default: str | None) -> str | None:

@@ -29,9 +29,15 @@ TORCH_TPU = {
     **{name: [] for name in ("is_available", "is_initialized", "device_count", "current_device")},
     **{name: ["device"] for name in ("synchronize", "set_device", "device", "get_rng_state")},
     **{name: ["device"] for name in ("get_device_name", "get_device_properties")},
-    "pallas": None,
+    **dict.fromkeys(["pallas", "ops", "optimizers", "profiler", "StreamContext"]),
+    "device_of": ["obj"],
     "distributed": None,
-    "topology_aware_mesh": ["mesh_shape"],
+    "topology_aware_mesh": [
+        "mesh_shape",
+        "dcn_mesh_shape",
+        "allow_split_physical_axes",
+        "contiguous_submeshes",
+    ],
     "manual_seed": ["seed"],
     "manual_seed_all": ["seed"],
     "initial_seed": [],
@@ -75,7 +81,10 @@ def test_the_counts_and_the_variables():
 
 
 def test_the_submodules():
-    assert torch.tpu.pallas.__all__ == ["jax_op"]
+    assert torch.tpu.pallas.__all__ == ["get_pallas_mesh", "jax_op"]
+    assert torch.tpu.profiler.__all__ == ["TpuProfilerConfig"]
+    assert set(torch.tpu.optimizers.__all__) == documented("`torch.tpu.optimizers`")
+    assert set(torch.tpu.ops.__all__) == documented("`torch.tpu.ops`")
     assert torch.tpu.compiler.__all__ == ["custom_compiler_options"]
     names = {"set_tpu_launch_env", "spmd_safe", "topology_aware_mesh"}
     assert set(torch.tpu.distributed.__all__) == names

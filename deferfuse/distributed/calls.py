@@ -134,6 +134,13 @@ class Calls:
             return FinishedWork(tensors)
         return CollectiveWork(tensors, self.session, self.ranks)
 
+    def together(
+        self, name: str, op: Op, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any
+    ) -> None:
+        """Record an op of another package's that holds collectives."""
+        with self._call(name, inputs):
+            self._run(op, outputs, inputs, *options)
+
     def _check_rank(self, name: str, rank: int) -> None:
         if not 0 <= rank < self.size:
             raise ValueError(f"tpu_dist: {name} names rank {rank} of a group of {self.size}.")

@@ -100,7 +100,7 @@ class Group(ProcessGroup):
         if world is not None:
             world.group_count += 1
 
-    def _device(self) -> "Calls":
+    def device_calls(self) -> "Calls":
         if self._is_shut_down:
             raise DistBackendError("tpu_dist: this group has been destroyed.")
         if self._calls is None:
@@ -129,70 +129,72 @@ class Group(ProcessGroup):
 
     @_routed()
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        return self._device().all_reduce(_tensors_in(tensors), _op_in(opts if op is None else op))
+        return self.device_calls().all_reduce(
+            _tensors_in(tensors), _op_in(opts if op is None else op)
+        )
 
     @_routed()
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._device().all_reduce(tensors, _op_in(opts))
+        return self.device_calls().all_reduce(tensors, _op_in(opts))
 
     @_routed()
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         op = op if isinstance(opts, int) else opts
-        return self._device().all_reduce(_tensors_in(tensors), _op_in(op), _root_in(opts))
+        return self.device_calls().all_reduce(_tensors_in(tensors), _op_in(op), _root_in(opts))
 
     @_routed()
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        return self._device().broadcast(_tensors_in(tensors), _root_in(opts))
+        return self.device_calls().broadcast(_tensors_in(tensors), _root_in(opts))
 
     @_routed()
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         lists = [outputs] if isinstance(inputs, Tensor) else outputs
-        return self._device().all_gather_lists(lists, _tensors_in(inputs))
+        return self.device_calls().all_gather_lists(lists, _tensors_in(inputs))
 
     @_routed()
     def allgather_coalesced(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Work:
-        return self._device().all_gather_lists(list(zip(*outputs, strict=True)), inputs)
+        return self.device_calls().all_gather_lists(list(zip(*outputs, strict=True)), inputs)
 
     @_routed("_allgather_base")
     def all_gather_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
-        return self._device().all_gather([output], [source])
+        return self.device_calls().all_gather([output], [source])
 
     @_routed("allgather_into_tensor_coalesced")
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._device().all_gather(outputs, inputs)
+        return self.device_calls().all_gather(outputs, inputs)
 
     @_routed()
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         [output] = _tensors_in(outputs)
-        return self._device().reduce_scatter_list(output, _tensors_in(inputs), _op_in(opts))
+        return self.device_calls().reduce_scatter_list(output, _tensors_in(inputs), _op_in(opts))
 
     @_routed("_reduce_scatter_base")
     def reduce_scatter_single(self, output: Tensor, source: Tensor, opts: Any = None) -> Work:
-        return self._device().reduce_scatter([output], [source], _op_in(opts))
+        return self.device_calls().reduce_scatter([output], [source], _op_in(opts))
 
     @_routed("reduce_scatter_tensor_coalesced")
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._device().reduce_scatter(outputs, inputs, _op_in(opts))
+        return self.device_calls().reduce_scatter(outputs, inputs, _op_in(opts))
 
     @_routed("alltoall_base")
     def all_to_all_single(
         self, output: Tensor, source: Tensor, output_splits: Any, splits: Any, opts: Any = None
     ) -> Work:
-        return self._device().all_to_all(output, source, output_splits or (), splits or ())
+        return self.device_calls().all_to_all(output, source, output_splits or (), splits or ())
 
     @_routed()
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._device().all_to_all_lists(outputs, inputs)
+        return self.device_calls().all_to_all_lists(outputs, inputs)
 
     @_routed()
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         [source] = _tensors_in(inputs)
-        return self._device().gather(_tensors_in(outputs), source, _root_in(opts))
+        return self.device_calls().gather(_tensors_in(outputs), source, _root_in(opts))
 
     @_routed()
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         [output] = _tensors_in(outputs)
-        return self._device().scatter(output, _tensors_in(inputs), _root_in(opts))
+        return self.device_calls().scatter(output, _tensors_in(inputs), _root_in(opts))
 
     @_routed()
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
@@ -208,7 +210,7 @@ class Group(ProcessGroup):
 
     def _message(self, kind: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         [tensor] = tensors
-        return self._device().message(kind, tensor, peer, f"{self.group_name} {tag}")
+        return self.device_calls().message(kind, tensor, peer, f"{self.group_name} {tag}")
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced

@@ -8,6 +8,8 @@ from deferfuse.compat import patches
 from deferfuse.config import BACKEND_NAME, DEVICE_NAME
 from deferfuse.frontends.device import identity
 
+_NAMES = BACKEND_NAME, DEVICE_NAME  # the first is the device's default
+
 
 def _create(options: Any, backend_options: Any) -> Any:
     from deferfuse.distributed import group
@@ -19,12 +21,13 @@ class _Plugins(dict[str, Any]):
     """If `keys()` shows any outside backend, a group such as "cpu:gloo" gets no default one."""
 
     def keys(self) -> Any:
-        return [name for name in self if name != BACKEND_NAME.upper()]
+        return [name for name in self if name.lower() not in _NAMES]
 
 
 def register() -> None:
     if torch.distributed.is_available() and identity.is_registered:
         patches.GROUP_PLUGINS.replace(_Plugins)
-        torch.distributed.Backend.register_backend(
-            BACKEND_NAME, _create, extended_api=True, devices=["cpu", DEVICE_NAME]
-        )
+        for name in _NAMES:
+            torch.distributed.Backend.register_backend(
+                name, _create, extended_api=True, devices=["cpu", DEVICE_NAME]
+            )

@@ -11,11 +11,12 @@ from deferfuse.record import modes as _modes
 from deferfuse.record import startup as _startup
 from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
-from deferfuse.tpu import compiler, distributed, pallas
+from deferfuse.tpu import compiler, distributed, ops, optimizers, pallas, profiler
 from deferfuse.tpu.devices import (
     current_device,
     device,
     device_count,
+    device_of,
     get_amp_supported_dtype,
     get_device_name,
     get_device_properties,
@@ -50,13 +51,22 @@ from deferfuse.tpu.random import (
     set_rng_state,
     set_rng_state_all,
 )
-from deferfuse.tpu.streams import Event, Stream, current_stream, default_stream, set_stream, stream
+from deferfuse.tpu.streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
 
 __all__ = [
     "EagerMode",
     "Event",
     "Precision",
     "Stream",
+    "StreamContext",
     "allow_excess_precision",
     "compiler",
     "current_device",
@@ -65,6 +75,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "device_of",
     "distributed",
     "eager_mode",
     "empty_cache",
@@ -86,8 +97,11 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "ops",
+    "optimizers",
     "pallas",
     "precision",
+    "profiler",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "seed",
@@ -148,9 +162,9 @@ class _Module(ModuleType):
 def _register() -> None:
     module = sys.modules[__name__]
     module.__class__ = _Module
-    pallas._register()
     _device.register(module)
     _compile.stand_in_for_inductor()
     _distributed.register()
     # Otherwise `import torch.tpu.distributed` would load a second copy.
-    sys.modules.setdefault("torch.tpu.distributed", distributed)
+    for each in (compiler, distributed, ops, optimizers, pallas, profiler):
+        sys.modules.setdefault(each.__name__.replace("deferfuse", "torch"), each)

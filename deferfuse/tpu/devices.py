@@ -1,7 +1,7 @@
 """The device functions of `torch.tpu`, as `torch.cuda` has them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ class DeviceProperties:
     name: str
     platform: str  # what really runs the ops: tpu, cuda or cpu
     total_memory: int
+    multi_processor_count: int = 1
 
 
 def check_device(device: Device) -> None:
@@ -29,6 +30,12 @@ def check_device(device: Device) -> None:
         device = device.index
     if device is not None and not identity.is_own_index(device):
         raise ValueError(f"tpu:{device} does not exist: a process has one device, tpu:0.")
+
+
+def require_on_device(name: str, *tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        if tensor.device.type != DEVICE_NAME:
+            raise RuntimeError(f"{name} expected tpu tensors, but got one on {tensor.device}.")
 
 
 def is_available() -> bool:
@@ -55,6 +62,10 @@ def set_device(device: Device) -> None:
 def device(device: Device) -> Iterator[None]:
     check_device(device)
     yield
+
+
+def device_of(obj: torch.Tensor | torch.UntypedStorage) -> AbstractContextManager[None]:
+    return device(obj.device if obj.device.type == DEVICE_NAME else None)
 
 
 def synchronize(device: Device = None) -> None:

@@ -277,3 +277,16 @@ def test_cpu_tensors_stay_on_the_cpu_and_a_block_defers_them():
         results = run(x, weight), scale(x.to("tpu"), weight.sum())
     torch.testing.assert_close(results[0], layer(x, weight))
     torch.testing.assert_close(results[1].cpu(), x * weight.sum() + 1)
+
+
+def test_torchtpus_options():
+    seen, x = [], torch.ones(3, device="tpu", requires_grad=True)
+    options = {"async_compile": True, "bucket_size": 64, "debug_callback": seen.append}
+    torch.compile(lambda x: x.sin().sum(), backend="tpu", options=options)(x).backward()
+    [graphs] = seen
+    assert "sin" in graphs.pre_autograd_fx_code[0] and "cos" in str(graphs)
+    torch.testing.assert_close(x.grad.cpu(), torch.ones(3).cos())
+    with pytest.raises(NotImplementedError, match=r"deferfuse\.stablehlo"):
+        print(graphs.stablehlo_forward_text)
+    with pytest.raises(Exception, match="num_dynamic_buckets must be from 1 to 8"):
+        torch.compile(lambda x: x.cos(), backend="tpu", options={"num_dynamic_buckets": 9})(x)

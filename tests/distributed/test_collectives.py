@@ -1,6 +1,6 @@
 import pytest
 
-from tests.distributed import collective_checks, ranks
+from tests.distributed import collective_checks, named_op_checks, ranks
 
 CHECKS = ranks.names_in(collective_checks)
 QUICK = [name for name in CHECKS if "slice" not in name]
@@ -17,3 +17,12 @@ def test_two_ranks(two, name):
 @pytest.mark.parametrize("name", CHECKS)
 def test_four_ranks(four, name):
     four.require(name)
+
+
+@pytest.mark.parametrize(
+    "size", [pytest.param(2, marks=pytest.mark.smoke), pytest.param(4, marks=pytest.mark.long)]
+)
+def test_torchtpus_own_collectives(size):
+    outcome = ranks.run_program(named_op_checks, size)
+    for name in ranks.names_in(named_op_checks):
+        outcome.require(name)

@@ -266,3 +266,9 @@ def test_a_mesh_needs_a_group_and_a_shape_that_fits(machine):
             topology_aware_mesh(1)
     finally:
         dist.destroy_process_group()
+
+
+def test_torchtpus_variables_choose_the_ports_and_the_size(machine):
+    machine(4, TORCH_TPU_BASE_PORT="8070", TORCH_TPU_DEVICES_PER_HOST="2")
+    set_tpu_launch_env()
+    assert os.environ[ADDRESSES] == "localhost:8070,localhost:8071"

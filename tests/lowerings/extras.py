@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import deferfuse
 from deferfuse.ops.assertions import ASSERTION, PROVIDED
@@ -55,6 +56,14 @@ def _indices(*shape):
 def _bag_gradient(gradient):
     bags = [_indices(size) for size in (5, 5, 4, 4)]
     return aten._embedding_bag_dense_backward(gradient, *bags, 9, False, 0, None)
+
+
+def _flex(query, key, value):
+    def is_causal(batch, head, row, column):
+        return row >= column
+
+    mask = create_block_mask(is_causal, None, None, 256, 256, "tpu")
+    return flex_attention(query, key, value, lambda score, *at: score.tanh(), mask)
 
 
 def _float8_product(dtype):
@@ -133,6 +142,11 @@ EXTRAS = {
     "interleaved_views": _moving_offsets,
     "loss_scale": _forward(
         lambda x, y: torch._amp_update_scale_(x, _new(torch.int32, 1), y, 2.0, 0.5, 9), (1,), (1,)
+    ),
+    "flex_attention": _both_ways(_flex, *[(1, 2, 256, 64)] * 3),
+    "optimization_barrier": _forward(lambda x: torch.tpu.ops.optimization_barrier([x]), _MATRIX),
+    "ragged_dot": _both_ways(
+        lambda x, y: torch.tpu.ops.ragged_dot(x, y, _indices(2)), (6, 8), (2, 8, 4)
     ),
     "lstm": _layer(nn.LSTM, 5, 2, 8),
     "lstm_cell": _layer(nn.LSTMCell, 2, 8),

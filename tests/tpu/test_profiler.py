@@ -75,3 +75,14 @@ def test_the_devices_own_trace_has_the_launch(fused, tmp_path):
         result.cpu()
     (trace,) = tmp_path.glob("plugins/profile/*/*.xplane.pb")
     assert b"jit_region" in trace.read_bytes() and b"/mm/" in trace.read_bytes()
+
+
+def test_torchtpus_configuration_adds_the_devices_trace(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_PROFILER_OUTPUT_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCH_TPU_XPROF_SESSION_ID", "first")
+    chosen = torch.tpu.profiler.TpuProfilerConfig(worker_rank="3")
+    with torch.profiler.profile(experimental_config=chosen) as profiler:
+        (torch.ones(4, device="tpu") + 1).cpu()
+    [trace] = tmp_path.glob("plugins/profile/first/*_3.xplane.pb")
+    assert b"jit_region" in trace.read_bytes()
+    assert "deferfuse::launch" in {event.name for event in profiler.events()}

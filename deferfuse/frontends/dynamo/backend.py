@@ -9,7 +9,7 @@ from deferfuse.compat import patches
 from deferfuse.compat.torch_internals import without_modes
 from deferfuse.config import DEVICE_NAME
 from deferfuse.frontends.device import registration
-from deferfuse.frontends.dynamo import fakes
+from deferfuse.frontends.dynamo import fakes, settings
 
 fakes.register()
 
@@ -24,20 +24,6 @@ def _uses_device(module: Any, inputs: Sequence[Any]) -> bool:
     )
 
 
-def _check_settings(mode: str | None, options: dict[str, Any] | None) -> None:
-    """Inductor's settings are accepted, so that scripts run unchanged. None applies to XLA."""
-    from deferfuse.compat import dynamo
-
-    if mode is not None and mode not in (modes := dynamo.inductor_modes()):
-        raise ValueError(f"The mode of torch.compile must be one of {list(modes)}, not {mode!r}.")
-    known = dynamo.inductor_options() if options else []
-    if unknown := [name for name in options or {} if name.replace("-", "_") not in known]:
-        raise ValueError(
-            f'The backend "tpu" has no option {unknown[0]!r}. '
-            "XLA's options go in torch.tpu.compiler.custom_compiler_options."
-        )
-
-
 def backend(
     module: Any,
     inputs: Sequence[Any],
@@ -46,14 +32,18 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="tpu")` calls. A graph with no `tpu` tensor runs as it is."""
-    _check_settings(mode, options)
+    settings.check(mode, options or {})
     if not _uses_device(module, inputs):
         return module.forward
     with without_modes():
         registration.activate()
     from deferfuse.frontends.dynamo.training import compile_graph
 
-    return compile_graph(module, inputs)
+    if (callback := (options or {}).get("debug_callback")) is None:
+        return compile_graph(module, inputs)
+    compiled = compile_graph(module, inputs, graphs := settings.Graphs())
+    callback(graphs)
+    return compiled
 
 
 def _choose(

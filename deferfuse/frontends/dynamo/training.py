@@ -10,6 +10,7 @@ from deferfuse.compat.dynamo import aot_autograd, boxed, min_cut_rematerializati
 from deferfuse.frontends.device import scopes
 from deferfuse.frontends.dynamo import draws, nodes
 from deferfuse.frontends.dynamo.declared_sizes import DeclaredSizes
+from deferfuse.frontends.dynamo.settings import Graphs
 from deferfuse.frontends.dynamo.stages import split
 
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor")
@@ -20,9 +21,7 @@ def _with_collectives(is_spmd_safe: bool, function: Callable[..., Any], *argumen
         return function(*arguments)
 
 
-def _compile(
-    is_forward: bool, sizes: DeclaredSizes, module: fx.GraphModule, inputs: Sequence[Any]
-) -> Any:
+def _compile(is_forward: bool, sizes: DeclaredSizes, module: fx.GraphModule) -> Any:
     # AOTAutograd looks at its graph again afterwards.
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -35,14 +34,26 @@ def _compile(
     return boxed(lambda arguments: function(*arguments))
 
 
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], graphs: Graphs | None = None
+) -> Callable[..., Any]:
     sizes = DeclaredSizes(module, inputs)
+
+    def note(stage: str, module: fx.GraphModule) -> fx.GraphModule:
+        if graphs is not None:
+            graphs.note(stage, module)
+        return module
+
+    def compiler_for(direction: str, is_forward: bool) -> Callable[..., Any]:
+        stage = f"post_autograd_fx_{direction}"
+        return lambda module, inputs: _compile(is_forward, sizes, note(stage, module))
+
     compiler = aot_autograd(
-        fw_compiler=partial(_compile, True, sizes),
-        bw_compiler=partial(_compile, False, sizes),
-        inference_compiler=partial(_compile, False, sizes),
+        fw_compiler=compiler_for("forward", True),
+        bw_compiler=compiler_for("backward", False),
+        inference_compiler=compiler_for("forward", False),
         partition_fn=min_cut_rematerialization_partition,
         # Updates stay in the graph, so that they are part of its launch and can reuse the buffer.
         keep_inference_input_mutations=True,
     )
-    return compiler(module, inputs)
+    return compiler(note("pre_autograd_fx", module), inputs)

@@ -7,7 +7,16 @@ from jax import Array, lax
 
 from deferfuse.ops.dtypes import INT32, computation_dtype
 from deferfuse.ops.linalg.matmul import matrix_product
+from deferfuse.ops.own_ops import define
 from deferfuse.ops.registry import Require, Shapes, aten, lowering
+
+# PyTorch's op wants strides that are multiples of 16 bytes, and `torch.tpu.ops` takes any.
+RAGGED_DOT = define(
+    "ragged_dot(Tensor left, Tensor right, Tensor sizes) -> Tensor",
+    lambda left, right, sizes: left.new_empty(
+        *sizes.shape[: 3 - right.dim()], left.shape[0], right.shape[-1]
+    ),
+)
 
 
 def _ragged(
@@ -65,3 +74,20 @@ def grouped_product(
         require(ends <= shorter, RuntimeError, "got an offset beyond one of its matrices")
         left, right = left[:, :shorter], right[:shorter]
     return _ragged(left.T, right, within(right.shape[0]), (0, 0), precision)
+
+
+@lowering(RAGGED_DOT, shapes=Shapes.META, pads=True, rereads=True)
+def ragged_dot(
+    left: Array,
+    right: Array,
+    sizes: Array,
+    *,
+    precision: str,
+    require: Require,
+    transposed: list[bool],
+) -> Array:
+    rows = left.shape[0] if right.ndim == 3 else right.shape[0]
+    is_within = (sizes >= 0).all() & (sizes.sum() <= jnp.asarray(rows))
+    require(is_within, RuntimeError, "got group sizes that are negative, or exceed its rows")
+    options: Any = {"precision": precision, "require": require, "transposed": transposed}
+    return grouped_product(left, right, jnp.cumsum(sizes, dtype=INT32), None, None, **options)

@@ -118,7 +118,8 @@ def variables(nnodes: int | None, nproc_per_node: int | None) -> dict[str, str]:
     hosts = _hosts(given, found.addresses, nnodes or _number(given, "NNODES", 1))
     attached, generation = slices.attached_chips()
     stated = _number(given, "WORLD_SIZE", 1)
-    size = stated or found.size or len(hosts) * (attached or 1)
+    on_each = _number(given, "TORCH_TPU_DEVICES_PER_HOST", 1) or attached or 1
+    size = stated or found.size or len(hosts) * on_each
     source = f"WORLD_SIZE is {size}"
     if nproc_per_node is not None:
         size = len(hosts) * nproc_per_node
@@ -136,8 +137,9 @@ def variables(nnodes: int | None, nproc_per_node: int | None) -> dict[str, str]:
         )
     addresses = found.addresses
     if not addresses:
-        is_repeated = len(hosts) > 1 or "RANK" in given
-        ports = range(_FIRST_PORT, _FIRST_PORT + local) if is_repeated else _free_ports(local)
+        chosen = _number(given, "TORCH_TPU_BASE_PORT", 1, 2**16 - local)
+        first = chosen or (_FIRST_PORT if len(hosts) > 1 or "RANK" in given else None)
+        ports = range(first, first + local) if first else _free_ports(local)
         addresses = tuple(f"{host}:{port}" for host in hosts for port in ports)
     decided = {
         TOPOLOGY: slices.format_topology(found.topology or _topology(given, size, generation)),

@@ -82,8 +82,8 @@ class Kernel:
         self.traced = self._trace()
         self._op = _op_named(name.replace("::", "__"))
         # Two kernels that are interpreted alike may still differ when compiled for a TPU.
-        self._digest = f"{self.traced.digest}-{fingerprint((name, static)) % 2**64:016x}"
-        _kernels[self._digest] = self
+        self.digest = f"{self.traced.digest}-{fingerprint((name, static)) % 2**64:016x}"
+        _kernels[self.digest] = self
 
     def _trace(self) -> kernels.Traced:
         _spare_the_command_line()
@@ -105,7 +105,7 @@ class Kernel:
             return []
         # The dispatcher finds the device in the tensors.
         tensors = tensors or [torch.empty(0, device=DEVICE_NAME)]
-        return list(self._op(tensors, self._digest))
+        return list(self._op(tensors, self.digest))
 
     def empty_results(self, place: torch.device | str) -> list[torch.Tensor]:
         return [
@@ -142,7 +142,7 @@ def _accepts(arguments: Arguments) -> bool:
     return True
 
 
-def _lower(arrays: list[Array], digest: str) -> list[Array]:
+def lower(arrays: list[Array], digest: str) -> list[Array]:
     return _kernels[digest].lower(arrays)
 
 
@@ -155,5 +155,5 @@ def _op_named(name: str) -> Op:
 
     op = own_ops.define(f"{name}(Tensor[] tensors, str digest) -> Tensor[]", on_meta)
     _library.impl(name, lambda tensors, digest: _kernels[digest].run_now(tensors), "CPU")
-    lowering(op, shapes=Shapes.META, accepts=_accepts)(_lower)
+    lowering(op, shapes=Shapes.META, accepts=_accepts)(lower)
     return op

@@ -15,6 +15,7 @@ from deferfuse.ops.registry import describe
 from deferfuse.record.operators import tensors_in
 from deferfuse.tpu.pallas import annotations, calls, gradients
 from deferfuse.tpu.pallas.annotations import Signature
+from deferfuse.tpu.pallas.meshes import Sharding
 
 _NAME = re.compile(r"(?!(?:aten|prim|prims|deferfuse|_)::)[a-z_]\w*::[a-z_]\w*", re.I | re.A)
 _TENSOR = torch.Tensor  # stands in a call's arguments for each of its tensors
@@ -62,10 +63,12 @@ class JaxOp(torch.library.CustomOpDef):
         function: Callable[..., Any],
         donated: Sequence[int] = (),
         label: str | None = None,
+        sharding: Sharding | None = None,
     ) -> None:
         self._signature = signature
         self._function = function
         self._donated = donated
+        self._sharding = sharding
         self._label = label or name
         self._kernels: dict[Hashable, calls.Kernel] = {}
         self._is_replaced = False
@@ -77,8 +80,8 @@ class JaxOp(torch.library.CustomOpDef):
         _defined[name] = self
         self.register_kernel(None, self._record)
         self.register_fake(self._infer)
-        describe(self._opoverload, only_calls_ops=True)
-        if signature.returns:
+        describe(self._opoverload, only_calls_ops=sharding is None)
+        if signature.returns and sharding is None:
             self.register_autograd(self._backward, setup_context=self._save)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,13 +117,16 @@ class JaxOp(torch.library.CustomOpDef):
                 arguments = map(_for_jax, _filled(template, iter(arrays)))
                 return self._signature.flatten_results(self._function(*arguments))
 
-            self._kernels[key] = calls.Kernel(self._label, function, operands, static)
+            local = function if self._sharding is None else self._sharding.for_shards(function)
+            self._kernels[key] = calls.Kernel(self._label, local, operands, static)
         return self._kernels[key], tensors
 
     def _record(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel, tensors = self._kernel(self._signature.bind(args, kwargs))
         calls.device_of(self._label, tensors)
-        return self._signature.pack_results(kernel(tensors))
+        sharding = self._sharding
+        results = kernel(tensors) if sharding is None else sharding.call(kernel, tensors)
+        return self._signature.pack_results(results)
 
     def _infer(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel, tensors = self._kernel(self._signature.bind(args, kwargs))
@@ -160,7 +166,11 @@ class JaxOp(torch.library.CustomOpDef):
 
 
 def define(
-    name: str, function: Callable[..., Any], *, donate_argnums: int | Sequence[int] | None
+    name: str,
+    function: Callable[..., Any],
+    *,
+    donate_argnums: int | Sequence[int] | None,
+    sharding: Sharding | None,
 ) -> JaxOp:
     signature, in_order = annotations.read(name, function)
     donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums or ())
@@ -169,4 +179,4 @@ def define(
         raise ValueError(
             f"donate_argnums of {name} is {donate_argnums!r}, but its arrays are at {arrays}."
         )
-    return JaxOp(name, signature, in_order, donated)
+    return JaxOp(name, signature, in_order, donated, sharding=sharding)
