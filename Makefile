@@ -8,7 +8,7 @@ CORE := tests/test_training.py tests/compat tests/record tests/runtime tests/tpu
 	tests/ops tests/shapes tests/kernels/test_jax_op.py tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
 
-.PHONY: demo test smoke lint bench sweep jobs versions
+.PHONY: demo test smoke lint bench sweep jobs versions titan ray venv-titan venv-ray venv-vllm venv-sglang
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/train_gpt.py
@@ -48,6 +48,12 @@ sweep: $(VENV)/.test
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m tests.models --pretrained
 
+titan: .venv-titan/.ready
+	.venv-titan/bin/python -m pytest -q -m long tests/distributed/test_titan.py
+
+ray: .venv-ray/.ready
+	.venv-ray/bin/python -m pytest -q -m long tests/distributed/test_ray.py
+
 jobs: $(JOBS_VENV)/.jobs
 	$(JOBS_VENV)/bin/python -m pytest -q -m long tests/jobs
 
@@ -65,6 +71,41 @@ versions: .venv-oldest/.ready .venv-newest/.ready
 .venv-oldest/.ready .venv-newest/.ready: pyproject.toml
 	$(WITH_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(VERSIONS) expecttest pytest pytest-xdist transformers --editable .
+	touch $@
+
+# These libraries pin releases that conflict with each other's, or with those of the extras.
+venv-titan venv-ray venv-vllm venv-sglang: venv-%: .venv-%/.ready
+PIP = $(@D)/bin/python -m pip install --quiet
+ON_THE_DEVICE = torch==2.13.0 jax==0.10.2 jaxlib==0.10.2 pytest pytest-xdist
+REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-packages/$(1)-[0-9]*/METADATA
+
+.venv-titan/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PIP) $(ON_THE_DEVICE) --editable ".[torchtitan]" torchtitan==0.3.0
+	$(PIP) --no-deps --upgrade --target $(@D)/earlier torchtitan==0.2.2
+	touch $@
+
+.venv-ray/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PIP) $(ON_THE_DEVICE) --editable ".[ray]" "ray[data,serve,train]==2.61.*"
+	touch $@
+
+# From numba on, vLLM's requirements are for CUDA, audio and video.
+.venv-vllm/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PIP) --no-deps --only-binary :all: vllm==0.32.0
+	$(call REQUIREMENTS_OF,vllm) | sed '/^numba/,$$d' > $(@D)/requirements.txt
+	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable . --requirement $(@D)/requirements.txt
+	touch $@
+
+# SGLang's other requirements are for CUDA, or for a later torch.
+NOT_FOR_SGLANG := cuda|nvidia|nvshmem|flashinfer|humming|quack|sgl-|sglang-kernel|tilelang|torch|timm|tml-
+NOT_FOR_SGLANG := $(NOT_FOR_SGLANG)|decord|modelscope|py-spy|outlines|av=|datasets|numba
+.venv-sglang/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PIP) --no-deps --only-binary :all: sglang==1.0.1 torchvision==0.28.0
+	$(call REQUIREMENTS_OF,sglang) | grep -Ev '^($(NOT_FOR_SGLANG))' > $(@D)/requirements.txt
+	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable . dill --requirement $(@D)/requirements.txt
 	touch $@
 
 # torchvision does not load beside the CPU build of torch that `.venv` may have.

@@ -3,16 +3,10 @@
 Needs `pip install ".[ray]"`.
 """
 
-import os
 import tempfile
 from pathlib import Path
-from unittest import mock
 
-# Ray reads these as it is imported: send no usage reports, and listen on loopback alone.
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-# deferfuse gives each rank its chip.
-os.environ["RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS"] = "1"
-
+import local_ray
 import ray
 import tiny_model
 import torch
@@ -33,26 +27,13 @@ class Worker:
         dist.destroy_process_group()
 
 
-def start_cluster(size: int) -> None:
-    # Even with the dashboard and usage reports off, Ray's API server asks three clouds' metadata
-    # servers where it is. So does its search for TPUs, unless it is told that it has none.
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            address="local",
-            num_cpus=size,
-            resources={"TPU": 0},
-            include_dashboard=False,
-            object_store_memory=2**27,
-        )
-
-
 def main() -> None:
     parser = tiny_model.command_line(__doc__)
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     # A cluster that starts after this inherits the variables.
     torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=options.workers)
-    start_cluster(options.workers)
+    local_ray.start(options.workers)
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
         actor = ray.remote(Worker)

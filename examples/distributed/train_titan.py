@@ -2,13 +2,15 @@
 
 Needs `pip install ".[torchtitan]"`. TorchTitan finds the device and its backend by itself, so this
 only makes a tokenizer and some text, which its package lacks. Other arguments are TorchTitan's,
-such as `--parallelism.tensor_parallel_degree 2`.
+such as `--parallelism.tensor_parallel_degree 2` or `--module` and `--config`.
 """
 
 import json
 import os
+import runpy
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 # The data is local, but `datasets` would still report its use.
@@ -16,9 +18,9 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import torch
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
-from torchtitan import train
 
 WORDS = [f"w{number}" for number in range(16)]
+IS_EARLIER = version("torchtitan").startswith("0.2.")
 
 
 def arguments(folder: Path) -> list[str]:
@@ -34,13 +36,24 @@ def arguments(folder: Path) -> list[str]:
     (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(marks))
     rows = [json.dumps({"text": " ".join((WORDS * 10)[start % 7 :])}) for start in range(500)]
     (folder / "text/train.jsonl").write_text("\n".join(rows))
-    options = {
-        "model.name": "llama3",
-        "model.flavor": "debugmodel",
-        "model.hf_assets_path": folder / "tokenizer",
-        "job.dump_folder": folder / "outputs",
-        "training.dataset": "c4_test",
-        "training.dataset_path": folder / "text",
+    if IS_EARLIER:
+        options = {
+            "model.name": "llama3",
+            "model.flavor": "debugmodel",
+            "model.hf_assets_path": folder / "tokenizer",
+            "job.dump_folder": folder / "outputs",
+            "training.dataset": "c4_test",
+            "training.dataset_path": folder / "text",
+        }
+    else:
+        options = {
+            "module": "llama3",
+            "config": "llama3_debugmodel",
+            "hf_assets_path": folder / "tokenizer",
+            "dump_folder": folder / "outputs",
+            "dataloader.dataset_path": folder / "text",
+        }
+    options |= {
         "training.steps": 10,
         "training.seq_len": 64,
         "training.local_batch_size": 2,
@@ -53,9 +66,5 @@ def arguments(folder: Path) -> list[str]:
 if __name__ == "__main__":
     torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
     with tempfile.TemporaryDirectory() as scratch:
-        given = [*arguments(Path(scratch)), *sys.argv[1:]]
-        train.init_logger()
-        trainer = train.Trainer(train.ConfigManager().parse_args(given))
-        trainer.train()
-        trainer.close()
-    torch.distributed.destroy_process_group()
+        sys.argv[1:] = [*arguments(Path(scratch)), *sys.argv[1:]]
+        runpy.run_module("torchtitan.train", run_name="__main__")

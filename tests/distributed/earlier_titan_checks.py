@@ -1,4 +1,4 @@
-"""TorchTitan's own trainer, against its model in one process on the CPU."""
+"""The trainer of TorchTitan 0.2, against its model in one process on the CPU."""
 
 import os
 import sys

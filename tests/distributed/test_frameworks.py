@@ -1,6 +1,5 @@
-"""FSDP2, DTensor, checkpoints, Ray and TorchTitan, under their real launchers."""
+"""FSDP2, DTensor and checkpoints, under their real launchers."""
 
-import importlib.util
 import re
 import shlex
 import sys
@@ -8,7 +7,7 @@ import sys
 import pytest
 from torch.testing import assert_close
 
-from tests.distributed import framework_checks, ranks, sharding_checks, titan_checks
+from tests.distributed import framework_checks, ranks, sharding_checks
 from tests.distributed.framework_checks import EXAMPLES, STEPS, cpu_losses
 
 CHECKS = ranks.names_in(framework_checks)
@@ -32,12 +31,6 @@ TWO_HOSTS = """
     done
     wait
 """
-
-
-def needs(package):
-    return pytest.mark.skipif(
-        importlib.util.find_spec(package) is None, reason=f"needs the `{package}` extra"
-    )
 
 
 def run_in(namespaces, *command, **variables):
@@ -110,16 +103,3 @@ def test_two_hosts_of_two_ranks():
     ended = run_in(["unshare", "-rnm"], "sh", "-c", TWO_HOSTS, "sh", job, TEST_ONLY=" ".join(names))
     for name in names:
         ranks.Outcome(4, [ended]).require(name)
-
-
-@pytest.mark.long
-@needs("ray")
-def test_ray():
-    ended = run_in(ranks._OWN_NETWORK, sys.executable, EXAMPLES / "train_ray.py", *TINY)
-    assert_prints(ended, cpu_losses())
-
-
-@pytest.mark.long
-@needs("torchtitan")
-def test_torchtitan():
-    launch(titan_checks, 2).require("check_the_debug_model")
