@@ -8,7 +8,8 @@ CORE := tests/test_training.py tests/compat tests/record tests/runtime tests/tpu
 	tests/ops tests/shapes tests/kernels/test_jax_op.py tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
 
-.PHONY: demo test smoke lint bench sweep jobs versions titan ray venv-titan venv-ray venv-vllm venv-sglang
+.PHONY: demo test smoke lint bench sweep jobs versions titan ray vllm sglang bench-serving
+.PHONY: venv-titan venv-ray venv-vllm venv-sglang
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/train_gpt.py
@@ -17,8 +18,10 @@ test: $(VENV)/.test
 	$(BIN)/python -c "import torch"
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 
-smoke: $(VENV)/.test
-	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes tests/targets
+smoke: $(VENV)/.test .venv-vllm/.ready
+	.venv-vllm/bin/python -m pytest -q -m smoke --numprocesses 2 tests/serving
+	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes tests/targets \
+		tests/distributed tests/integrations
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -53,6 +56,16 @@ titan: .venv-titan/.ready
 
 ray: .venv-ray/.ready
 	.venv-ray/bin/python -m pytest -q -m long tests/distributed/test_ray.py
+
+# The engines' ranks listen on every interface, so they get a network that has only loopback.
+ALONE := HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
+vllm sglang: %: .venv-%/.ready
+	.venv-$@/bin/python -m bench.servers
+	$(ALONE) .venv-$@/bin/python -m pytest -q -m "long or smoke" tests/serving
+
+bench-serving: .venv-vllm/.ready .venv-sglang/.ready
+	.venv-vllm/bin/python -m bench.servers
+	$(ALONE) .venv-vllm/bin/python -m bench.serving
 
 jobs: $(JOBS_VENV)/.jobs
 	$(JOBS_VENV)/bin/python -m pytest -q -m long tests/jobs
@@ -95,7 +108,7 @@ REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-p
 	$(PYTHON) -m venv $(@D)
 	$(PIP) --no-deps --only-binary :all: vllm==0.32.0
 	$(call REQUIREMENTS_OF,vllm) | sed '/^numba/,$$d' > $(@D)/requirements.txt
-	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable . --requirement $(@D)/requirements.txt
+	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable ".[ray]" --requirement $(@D)/requirements.txt
 	touch $@
 
 # SGLang's other requirements are for CUDA, or for a later torch.

@@ -303,6 +303,34 @@ VLLM_ROUTER = Patch(
 )
 
 
+def _in_sglang(target: str, parameters: str | None, reason: str) -> Patch:
+    """SGLang's own registry of hooks applies these."""
+    return Patch(f"sglang.srt.{target}", parameters, reason, When.LIBRARY, "sglang>=1.0,<1.1")
+
+
+SGLANG_WORKER = _in_sglang(
+    "managers.tp_worker:TpModelWorker", None, "It samples apart from the model, at any size."
+)
+SGLANG_RUNNER = _in_sglang(
+    "model_executor.model_runner:ModelRunner", None, "It keeps the scheduler's books on the device."
+)
+SGLANG_MEMORY = _in_sglang(
+    "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
+    "self",
+    "It would give the KV cache most of the host's memory.",
+)
+SGLANG_REQUESTS = _in_sglang(
+    "managers.tokenizer_manager:TokenizerManager._validate_one_request",
+    "self, obj",
+    "A platform has no other way to refuse a request.",
+)
+SGLANG_PROCESS = _in_sglang(
+    "managers.scheduler:Scheduler.__init__",
+    "self",
+    "A rank must know its chip before anything opens the device.",
+)
+
+
 def _in_lightning(method: str, reason: str, *classes: str) -> list[Patch]:
     """The same method of the Trainer's class and of Fabric's."""
     targets = (f"lightning.{each}.{method}" for each in classes)

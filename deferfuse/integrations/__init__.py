@@ -26,6 +26,7 @@ _ADAPTERS = {
     "safetensors.torch": "safetensors",
     "torch.nn.attention.flex_attention": "flex_attention",
     "torchtitan.config.configs": "torchtitan",
+    "torchvision.extension": "sglang",
     "transformers.trainer": "transformers",
 }
 

@@ -130,9 +130,10 @@ def skipped_in_part(
         values.update(
             zip(equation.outvars, made if primitive.multiple_results else [made], strict=True)
         )
-    return {
-        at: jax.tree.unflatten(structure(shapes[at]), [values[jaxpr.outvars[at]]]) for at in found
-    }
+    # The other results too, or a write that one of them reads would be made twice, on a copy.
+    leaves = (each.val if isinstance(each, Literal) else values[each] for each in jaxpr.outvars)
+    results = jax.tree.unflatten(structure(shapes), list(leaves)[: structure(shapes).num_leaves])
+    return {at: each for at, each in enumerate(results) if at in found or at not in skips}
 
 
 def skipped_in_vectors(

@@ -1,5 +1,6 @@
 """The one place where regions end."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -43,6 +44,10 @@ class CutPolicy:
         if pending:
             self._step_end = recorded
             self._tape.follow(b"", 0)
+
+    def keep_whole(self) -> None:
+        """Look for no loop until the next cut, however long the region grows."""
+        self._tape.follow(b"", sys.maxsize)
 
     def cut_if_due(self) -> bool:
         is_due = self._is_due()

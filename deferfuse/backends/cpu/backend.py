@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse import config
+from deferfuse.backends import paged_attention
 from deferfuse.backends.base import Backend, Options
-from deferfuse.backends.cpu import convolutions, groups, library, lines, products, sums
+from deferfuse.backends.cpu import attention, convolutions, groups, library, lines, products, sums
 from deferfuse.compat import xla_memory
 from deferfuse.compat.jax_internals import (
     hlo,
@@ -106,6 +107,7 @@ class CpuBackend(Backend):
     )
     library_rules = (
         _rule(lax.conv_general_dilated_p, convolutions.suits_library, convolutions.convolve),
+        _rule(paged_attention.PRIMITIVE, attention.suits_library, attention.attend),
         _rule(lax.sort_p, lines.sort_suits_library, lines.sort),
         _rule(lax.top_k_p, lines.top_k_suits_library, lines.top_k),
         _rule(lax.scatter_add_p, lines.scatter_suits_library, lines.scatter_add),

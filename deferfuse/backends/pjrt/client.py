@@ -89,6 +89,14 @@ def backend() -> Backend:
     return CUDA if targets.is_gpu(chip) else TPU
 
 
+def expected_backend() -> Backend:
+    """The one that would be opened, without taking its chip."""
+    if _planned_target is not None:
+        return backend_of(_planned_target)
+    found = TPU if chips.count() else CUDA if jax_internals.has_nvidia_gpu() else CPU
+    return BACKENDS[config.platform() or found.name]
+
+
 def is_aiming() -> bool:
     return _aim.get() is not None
 

@@ -1,0 +1,1 @@
+"""The vLLM plugin. Its entry point is in `_deferfuse_autoload.py`."""

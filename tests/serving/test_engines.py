@@ -1,0 +1,87 @@
+"""The engines' Python interfaces, each in a process of its own. `make smoke` runs vLLM's."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import _deferfuse_autoload as entry_points
+from bench import servers
+from tests.serving import models
+from tests.support import run_python
+
+
+def needs(engine):
+    return pytest.mark.skipif(not importlib.util.find_spec(engine), reason=f"run `make {engine}`")
+
+
+@pytest.mark.smoke
+@needs("vllm")
+def test_vllm_chunks_preempts_and_shares_prefixes_in_one_launch_a_step(tmp_path):
+    code = """
+        import sys, deferfuse, vllm
+        from tests.serving import models
+
+        model, requests = sys.argv[1], models.mixed_requests(8)
+        sizes = {"max_num_batched_tokens": 8, "max_model_len": 128, "num_gpu_blocks_override": 9}
+        engine = vllm.LLM(model, dtype="float32", disable_log_stats=False, **sizes)
+        deferfuse.reset_stats()
+        settings = vllm.SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+        outputs = engine.generate([{"prompt_token_ids": each} for each, _ in requests], settings)
+        stats, counts = deferfuse.stats(), {each.name: each for each in engine.get_metrics()}
+        for output, (prompt, _) in zip(outputs, requests):
+            assert output.outputs[0].token_ids == models.greedy(model, prompt, 30)
+        assert counts["vllm:num_preemptions"].value and counts["vllm:prefix_cache_hits"].value
+        assert stats.launches > 30 and not stats.compiles and not stats.fallbacks
+    """
+    model = models.tiny("llama", tmp_path)
+    ended = run_python(code, model, VLLM_ENABLE_V1_MULTIPROCESSING=0, **servers.QUIET)
+    assert "not one launch" not in ended.errors
+
+
+@pytest.mark.smoke
+@needs("vllm")
+def test_the_benchmark_runs(tmp_path):
+    model = models.tiny("llama", tmp_path)
+    options = "--engines vllm --requests 3 --longest 12 --rounds 1 --max-num-batched-tokens=4"
+    ended = run_python("from bench.serving import main; main()", "--model", model, *options.split())
+    assert "vllm against generate_batch" in ended.output
+
+
+@pytest.mark.long
+@needs("sglang")
+def test_sglangs_engine_and_its_radix_cache(tmp_path):
+    code = """
+        import sys, sglang
+        from tests.serving import models
+
+        model, [(prompt, _)] = sys.argv[1], models.mixed_requests(1)
+        engine = sglang.Engine(model_path=model, device="tpu", dtype="float32", chunked_prefill_size=32)
+        settings = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+        first, again = (engine.generate(input_ids=prompt, sampling_params=settings) for _ in "12")
+        assert first["output_ids"] == again["output_ids"] == models.greedy(model, prompt, 8)
+        assert again["meta_info"]["cached_tokens"] >= 32 > first["meta_info"]["cached_tokens"]
+        engine.shutdown()
+    """
+    model = models.tiny("llama", tmp_path)
+    assert "not one launch" not in run_python(code, model, **servers.QUIET).errors
+
+
+@pytest.mark.parametrize(
+    ("version", "accelerator", "chosen", "serves"),
+    [
+        ("0.32.0", "tpu", "", True),
+        ("0.32.0", "cuda", "", False),
+        ("0.32.0+cpu", "tpu", "", False),
+        ("0.32.0", "cuda", "cuda", True),
+    ],
+)
+def test_the_plugins_stand_aside_unless_the_device_is_wanted(
+    monkeypatch, version, accelerator, chosen, serves
+):
+    monkeypatch.setenv("DEFERFUSE_PLATFORM", chosen)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda **_: torch.device(accelerator)
+    )
+    assert bool(entry_points.vllm_platform()) == bool(entry_points.sglang_platform()) == serves
