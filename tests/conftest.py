@@ -1,3 +1,4 @@
+import jax
 import pytest
 import torch
 
@@ -53,13 +54,19 @@ def gpu_compiler():
         pytest.skip("the cuda-compiler extra is not installed")
 
 
+# It is one thread's, and part of JAX's keys, so nothing that runs here gets a TPU's trace.
+_IS_FOR_A_TPU = jax.make_user_context(False)
+
+
 @pytest.fixture
 def lowering_for_a_tpu(monkeypatch):
     """Gives the StableHLO that a TPU would get. JAX makes Mosaic modules without libtpu."""
 
+    usual = client.backend
+    monkeypatch.setattr(client, "backend", lambda: client.TPU if _IS_FOR_A_TPU.value else usual())
+
     def lower(*tensors):
-        with monkeypatch.context() as patched:
-            patched.setattr(client, "backend", lambda: client.TPU)
+        with _IS_FOR_A_TPU(True):
             return deferfuse.stablehlo(*tensors)
 
     return lower

@@ -280,6 +280,13 @@ TITAN_BACKEND = Patch(
     When.LIBRARY,
     "torchtitan>=0.3",
 )
+BATCHING_MEMORY = Patch(
+    "transformers.generation.continuous_batching.continuous_api:get_device_and_memory_breakdown",
+    None,
+    "It knows a fixed list of devices, and measures the host for any other.",
+    When.LIBRARY,
+    "transformers>=5.27",
+)
 TRAINER_CALLBACKS = Patch(
     "transformers.trainer:DEFAULT_CALLBACKS",
     None,
@@ -313,6 +320,11 @@ SGLANG_WORKER = _in_sglang(
 )
 SGLANG_RUNNER = _in_sglang(
     "model_executor.model_runner:ModelRunner", None, "It keeps the scheduler's books on the device."
+)
+SGLANG_EXPERTS = _in_sglang(
+    "layers.moe.fused_moe_native:moe_forward_native",
+    "layer, x, topk_output, moe_runner_config",
+    "Its shapes follow the routing.",
 )
 SGLANG_MEMORY = _in_sglang(
     "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",

@@ -1,11 +1,35 @@
 """A mixture of experts whose shapes do not depend on its routing."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from deferfuse.serving.refusals import refuse
 from deferfuse.tpu.ops import ragged_dot
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def activation(
+    name: str, *, has_bias: bool, weighs_inputs: bool, is_clamped: object
+) -> Callable[[Tensor], Tensor]:
+    """It refuses experts that `mixed` would get wrong."""
+    refuse(
+        {
+            f"experts with the activation {name}": name not in _ACTIVATIONS,
+            "experts with biases": has_bias,
+            "experts that weigh their inputs": weighs_inputs,
+            "experts with a clamped activation": is_clamped,
+        }
+    )
+    return _ACTIVATIONS[name]
 
 
 def routed(

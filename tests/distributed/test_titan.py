@@ -17,7 +17,9 @@ pytestmark = [
 JOBS = {
     "fsdp": "",
     "tensors": "--parallelism.tensor_parallel_degree=2 --training.mixed_precision_param=float32",
-    "experts": "--module=deepseek_v3 --config=deepseek_v3_debugmodel",
+    # Its first step has so many regions that they run in pieces, until each has come back.
+    "experts": "--module=deepseek_v3 --config=deepseek_v3_debugmodel --training.steps=16 "
+    "--training.seq_len=32 --training.mixed_precision_param=float32",
 }
 
 

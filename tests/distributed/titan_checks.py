@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +28,7 @@ def attend_in_full(query, key, value, *, block_mask, scale, enable_gqa, **unused
 
 
 def on_the_cpu(trainer, weights, batches, rates):
+    from torchtitan.components.optimizer.optimizer import register_moe_load_balancing_hook
     from torchtitan.models.common.attention import FlexAttention
 
     FlexAttention.compiled_flex_attn = staticmethod(attend_in_full)
@@ -36,6 +38,8 @@ def on_the_cpu(trainer, weights, batches, rates):
     [group] = next(iter(trainer.optimizers)).param_groups
     options = {name: group[name] for name in ("betas", "eps", "weight_decay")}
     optimizer = torch.optim.AdamW(model.parameters(), **options)
+    alone = mock.Mock(ep_enabled=False, get_optional_mesh=lambda _: None)
+    register_moe_load_balancing_hook(optimizer, [model], alone)
     for parts, rate in zip(zip(*batches, strict=True), rates, strict=True):
         tokens, positions, labels = map(torch.cat, zip(*parts, strict=True))
         with torch.compiler.set_stance("force_eager"):
@@ -71,7 +75,7 @@ def watched(train, trainer):
     train(trainer)
     losses, rates, compiles = zip(*logged, strict=True)
     assert next(model.parameters()).device.type == "tpu" and dist.get_backend() == "tpu_dist"
-    assert losses[-1] < 0.9 * losses[0] and compiles[2] == compiles[-1], (losses, compiles)
+    assert losses[-1] < 0.9 * losses[0] and compiles[-3] == compiles[-1], (losses, compiles)
     dist.all_gather_object(everyones := [None] * dist.get_world_size(), batches)
     return trainer, weights, everyones[:: trainer.parallel_dims.tp], rates, losses
 
@@ -88,15 +92,19 @@ def check_the_debug_model():
         ),
         mock.patch.object(dist, "destroy_process_group"),
     ):
-        sys.argv[1:] = *train_titan.arguments(Path(folder)), *os.environ["TEST_OPTIONS"].split()
+        sys.argv[1:] = train_titan.arguments(Path(folder))
         sys.argv += [f"--training.steps={STEPS}", "--training.seq_len=256"]
+        sys.argv += os.environ["TEST_OPTIONS"].split()
         train.main()
     if dist.get_rank() == 0:
         *run, losses = seen
-        expected = list(on_the_cpu(*run))
+        expected = list(islice(on_the_cpu(*run), STEPS))
         print(losses, expected)
-        is_narrow = "float32" not in os.environ["TEST_OPTIONS"]
-        torch.testing.assert_close(list(losses), expected, rtol=1e-2 if is_narrow else 1e-4, atol=0)
+        # TorchTitan's experts compute in bfloat16 whatever is asked for.
+        is_narrow = "tensor_parallel" not in os.environ["TEST_OPTIONS"]
+        torch.testing.assert_close(
+            list(losses[:STEPS]), expected, rtol=1e-2 if is_narrow else 1e-4, atol=0
+        )
 
 
 def start():

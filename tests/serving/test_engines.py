@@ -56,7 +56,8 @@ def test_sglangs_engine_and_its_radix_cache(tmp_path):
         from tests.serving import models
 
         model, [(prompt, _)] = sys.argv[1], models.mixed_requests(1)
-        engine = sglang.Engine(model_path=model, device="tpu", dtype="float32", chunked_prefill_size=32)
+        options = {"dtype": "float32", "chunked_prefill_size": 32}
+        engine = sglang.Engine(model_path=model, device="tpu", **options)
         settings = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
         first, again = (engine.generate(input_ids=prompt, sampling_params=settings) for _ in "12")
         assert first["output_ids"] == again["output_ids"] == models.greedy(model, prompt, 8)

@@ -218,7 +218,8 @@ def test_two_ranks_and_the_death_of_one(llama):
 
 @only_vllm
 def test_two_ranks_under_ray(llama):
-    code = "import local_ray, ray; local_ray.start(4, 2); print(ray.get_runtime_context().gcs_address, flush=True); input()"
+    code = "import local_ray, ray; local_ray.start(4, 2)"
+    code += "; print(ray.get_runtime_context().gcs_address, flush=True); input()"
     folder, pipes = (
         servers.ROOT / "examples/distributed",
         {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},

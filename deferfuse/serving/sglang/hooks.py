@@ -7,7 +7,7 @@ from sglang.srt.runtime_context import get_device
 
 from deferfuse.compat import patches
 from deferfuse.serving import processes
-from deferfuse.serving.sglang import refusals, worker
+from deferfuse.serving.sglang import experts, refusals, worker
 
 
 def _take_chip(*_: Any, **__: Any) -> None:
@@ -19,6 +19,7 @@ def register() -> None:
         (patches.SGLANG_WORKER, worker.Worker, HookType.REPLACE),
         (patches.SGLANG_RUNNER, worker.Runner, HookType.REPLACE),
         (patches.SGLANG_MEMORY, worker.cache_bytes, HookType.REPLACE),
+        (patches.SGLANG_EXPERTS, experts.mixed, HookType.REPLACE),
         (patches.SGLANG_REQUESTS, refusals.check_request, HookType.BEFORE),
         (patches.SGLANG_PROCESS, _take_chip, HookType.BEFORE),
     ):

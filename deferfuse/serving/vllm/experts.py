@@ -1,24 +1,15 @@
 """vLLM's mixtures of experts. Its own routers and experts are CUDA and Triton kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
 from deferfuse.compat import patches
 from deferfuse.serving import experts
-from deferfuse.serving.refusals import refuse
-
-_ACTIVATIONS = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 class Experts(UnquantizedFusedMoEMethod):
@@ -29,17 +20,14 @@ class Experts(UnquantizedFusedMoEMethod):
     def forward_oot(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
-        name = layer.activation.value
-        refuse(
-            {
-                f"experts with the activation {name}": name not in _ACTIVATIONS,
-                "experts with biases": self.moe.has_bias,
-                "experts that weigh their inputs": layer.apply_router_weight_on_input,
-                "experts with a clamped activation": getattr(layer, "swiglu_limit", None),
-            }
+        activation = experts.activation(
+            layer.activation.value,
+            has_bias=self.moe.has_bias,
+            weighs_inputs=layer.apply_router_weight_on_input,
+            is_clamped=getattr(layer, "swiglu_limit", None),
         )
         matrices = layer.w13_weight, layer.w2_weight
-        return experts.mixed(x, topk_weights, topk_ids, matrices, _ACTIVATIONS[name])
+        return experts.mixed(x, topk_weights, topk_ids, matrices, activation)
 
 
 def _routed(

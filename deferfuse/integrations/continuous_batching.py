@@ -1,0 +1,26 @@
+"""Has transformers' `generate_batch` size its cache from the device's memory."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from deferfuse.backends.pjrt import client
+from deferfuse.compat import patches
+from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device import registration
+from deferfuse.record import startup
+
+
+def _memory(original: Callable[[], Any]) -> Any:
+    """The device, its bytes, and those that are reserved and allocated."""
+    if not startup.is_started():
+        return original()
+    registration.synchronize()
+    used = client.total_memory() - client.free_memory()
+    return torch.device(DEVICE_NAME), client.total_memory(), used, used
+
+
+def adapt(module: ModuleType) -> None:
+    patches.BATCHING_MEMORY.wrap(_memory, module)
