@@ -281,11 +281,11 @@ TITAN_BACKEND = Patch(
     "torchtitan>=0.3",
 )
 BATCHING_MEMORY = Patch(
-    "transformers.generation.continuous_batching.continuous_api:get_device_and_memory_breakdown",
+    "transformers.generation.continuous_batching.requests:get_device_and_memory_breakdown",
     None,
     "It knows a fixed list of devices, and measures the host for any other.",
     When.LIBRARY,
-    "transformers>=5.27",
+    "transformers>=5.17",
 )
 TRAINER_CALLBACKS = Patch(
     "transformers.trainer:DEFAULT_CALLBACKS",

@@ -27,7 +27,8 @@ _ADAPTERS = {
     "torch.nn.attention.flex_attention": "flex_attention",
     "torchtitan.config.configs": "torchtitan",
     "torchvision.extension": "sglang",
-    "transformers.generation.continuous_batching.continuous_api": "continuous_batching",
+    "transformers.generation.continuous_batching.requests": "continuous_batching",
+    "transformers.generation.continuous_batching.utils": "continuous_batching",
     "transformers.trainer": "transformers",
 }
 

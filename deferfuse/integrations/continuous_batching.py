@@ -23,4 +23,6 @@ def _memory(original: Callable[[], Any]) -> Any:
 
 
 def adapt(module: ModuleType) -> None:
-    patches.BATCHING_MEMORY.wrap(_memory, module)
+    # Later releases have moved it to a second module.
+    if hasattr(module, patches.BATCHING_MEMORY.name):
+        patches.BATCHING_MEMORY.wrap(_memory, module)

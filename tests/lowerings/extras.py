@@ -9,6 +9,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import deferfuse
 from deferfuse.ops.assertions import ASSERTION, PROVIDED
+from deferfuse.ops.serving.paged_attention import PAGED_ATTENTION
+from deferfuse.ops.serving.sampling import SAMPLE, Setting
 
 aten = torch.ops.aten
 
@@ -64,6 +66,16 @@ def _flex(query, key, value):
 
     mask = create_block_mask(is_causal, None, None, 256, 256, "tpu")
     return flex_attention(query, key, value, lambda score, *at: score.tanh(), mask)
+
+
+def _paged(*heads_and_cache):
+    layout = (_new(torch.int32, *shape) for shape in ((2, 4), (2,), (3,)))
+    return PAGED_ATTENTION(*heads_and_cache, *layout, 0.1, None, None)
+
+
+def _sample(logits):
+    tables = _new(torch.float32, 6, len(Setting)), _new(torch.float32, 6, 3, 4)
+    return SAMPLE(logits, *tables, _new(torch.int32, 6, 1), 2, 0)
 
 
 def _float8_product(dtype):
@@ -158,12 +170,14 @@ EXTRAS = {
     "observed_quantize": _forward(
         lambda x: torch.ao.quantization.FusedMovingAvgObsFakeQuantize().to("tpu")(x), _MATRIX
     ),
+    "paged_attention": _forward(_paged, (8, 4, 128), (8, 2, 128), (8, 2, 128), (9, 16, 4, 128)),
     "poisson": _forward(torch.poisson, _MATRIX),
     "polygamma_": _forward(lambda x: x.polygamma_(2), _MATRIX),
     "powsum": _forward(lambda x: aten.linalg__powsum(x, 3), _MATRIX),
     "random": _forward(lambda x: x.random_(), _MATRIX),
     "random_below": _forward(lambda x: x.random_(2), _MATRIX),
     "randperm": lambda dtype: torch.randperm(50, dtype=dtype, device="tpu"),
+    "sample": _forward(_sample, _MATRIX),
     "unscale": _forward(
         lambda x, y, z: torch._amp_foreach_non_finite_check_and_unscale_([x], y, z),
         *(_MATRIX, (1,), (1,)),
