@@ -88,7 +88,7 @@ versions: .venv-oldest/.ready .venv-newest/.ready
 
 # These libraries pin releases that conflict with each other's, or with those of the extras.
 venv-titan venv-ray venv-vllm venv-sglang: venv-%: .venv-%/.ready
-PIP = $(@D)/bin/python -m pip install --quiet
+PIP = $(@D)/bin/python -m pip install --quiet --no-compile
 ON_THE_DEVICE = torch==2.13.0 jax==0.10.2 jaxlib==0.10.2 pytest pytest-xdist
 REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-packages/$(1)-[0-9]*/METADATA
 

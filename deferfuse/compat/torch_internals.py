@@ -56,12 +56,15 @@ def higher_order_op(name: str) -> Any:
     return torch._ops._higher_order_ops[name]
 
 
+DEVICE_AUTOCAST = Key.AutocastPrivateUse1  # type: ignore[attr-defined]
+
+
 def let_autocast_through() -> None:
     """`cond` and its kind dispatch in Python, and know only the autocast of PyTorch's devices."""
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(Key.AutocastPrivateUse1)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(DEVICE_AUTOCAST)
     for op in torch._ops._higher_order_ops.values():
-        if Key.AutocastPrivateUse1 not in op.py_kernels:
-            op.fallthrough(Key.AutocastPrivateUse1)
+        if DEVICE_AUTOCAST not in op.py_kernels:
+            op.fallthrough(DEVICE_AUTOCAST)
 
 
 def forget_warning(module: ModuleType, name: str) -> None:

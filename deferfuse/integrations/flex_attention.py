@@ -10,6 +10,7 @@ import torch
 
 from deferfuse.compat import patches
 from deferfuse.compat.torch_internals import (
+    DEVICE_AUTOCAST,
     Key,
     forget_warning,
     has_own_dispatch,
@@ -61,6 +62,6 @@ def adapt(module: ModuleType) -> None:
     patches.FLEX_DEVICES.wrap(validate, module)
     patches.FLEX_GRADIENTS.wrap(_joint_once)
     forward, backward = map(higher_order_op, ("flex_attention", "flex_attention_backward"))
-    forward.py_impl(Key.AutocastPrivateUse1)(_autocast)
+    forward.py_impl(DEVICE_AUTOCAST)(_autocast)
     forward.py_impl(Key.PrivateUse1)(partial(_on_device, "forward"))
     backward.py_impl(Key.PrivateUse1)(partial(_on_device, "backward"))

@@ -96,7 +96,7 @@ def _rows(rows: Sequence[np.ndarray | None], shape: tuple[int, ...], dtype: type
     """Filled up with -1."""
     if all(each is None for each in rows):
         return _unread(shape, dtype)
-    table = np.full(shape, -1, dtype)
+    table: np.ndarray = np.full(shape, -1, dtype)
     for target, row in zip(table, rows, strict=False):
         if row is not None:
             target[: len(row)] = row[: len(target)]
@@ -149,14 +149,12 @@ class Steps:
                 flags = each.changes is not None, each.allowed is not None, each.wants_logprobs
                 row[:] = 1, each.temperature, top_k, each.top_p, each.min_p, each.uniform, *flags
         most_changes = min(self.limits.length + MOST_NAMED_TOKENS, vocabulary)
+        changes = [each.changes if each else None for each in choices]
+        allowed = [each.allowed if each else None for each in choices]
         return [
             _uploaded(settings),
-            _rows(
-                [each and each.changes for each in choices], (count, most_changes, 4), np.float32
-            ),
-            _rows(
-                [each and each.allowed for each in choices], (count, -(-vocabulary // 32)), np.int32
-            ),
+            _rows(changes, (count, most_changes, 4), np.float32),
+            _rows(allowed, (count, -(-vocabulary // 32)), np.int32),
         ]
 
     @spmd_safe

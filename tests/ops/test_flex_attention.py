@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 import deferfuse
 from deferfuse.ops.nn import attention
-from deferfuse.ops.nn import flex_attention as lowerings
+from deferfuse.ops.nn.tiled import flex_attention as lowerings
 from tests.ops.layers import assert_layer_matches_cpu
 from tests.support import assert_matches_cpu
 

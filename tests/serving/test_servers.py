@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 import torch
@@ -38,12 +39,13 @@ TWO_RANKS = "--tensor-parallel-size=2"
 STORY = {"prompt": "Once upon a time, in a small village,", "max_tokens": 16}
 
 
-def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+@cache
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
 def complete(server, extra=None, **options):
-    create = client_of(server).completions.create
+    create = client_of(server.url).completions.create
     return create(model=server.model, extra_body=extra, **{"temperature": 0} | options)
 
 
@@ -88,7 +90,7 @@ class TestSmolLM2:
         word = whole.split()[5]
         assert complete(smol, **STORY, stop=word).choices[0].text == whole.split(word)[0]
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        chat = client_of(smol).chat.completions
+        chat = client_of(smol.url).chat.completions
         answer = chat.create(model=smol.model, messages=question, temperature=0, max_tokens=12)
         assert "Paris" in answer.choices[0].message.content
 
@@ -133,7 +135,7 @@ class TestSmolLM2:
             "required": [*fields],
             "additionalProperties": False,
         }
-        answer = client_of(smol).chat.completions.create(
+        answer = client_of(smol.url).chat.completions.create(
             model=smol.model,
             messages=[{"role": "user", "content": "Describe France's capital in JSON."}],
             response_format={

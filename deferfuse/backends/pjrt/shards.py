@@ -14,17 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 from jax.sharding import PartitionSpec
 
 from deferfuse.backends.pjrt import collectives
 
 _PLACEMENTS = ("device_put", "sharding_constraint", "reshard", "pvary")
-_COLLECTIVES = {
-    **{name: name for name in ("pmax", "pmin", "ppermute", "all_to_all", "reduce_scatter")},
-    **dict.fromkeys(("psum", "psum_invariant"), "psum"),
-    **dict.fromkeys(("all_gather", "all_gather_invariant"), "all_gather"),
-}
+# Only the plain forms can run under a `vmap`.
+_PLAIN = {"psum_invariant": lax.psum_p, "all_gather_invariant": lax.all_gather_p}
+_COLLECTIVES = (
+    *("psum", "pmax", "pmin", "ppermute", "all_gather", "all_to_all", "reduce_scatter"),
+    *_PLAIN,
+)
 
 
 def _names(entry: Any) -> tuple[str, ...]:
@@ -109,14 +110,16 @@ class Replica:
             array = lax.dynamic_slice_in_dim(array, self._index(names) * size, size, axis)
         return array
 
-    def _collective(self, name: str, parameters: dict[str, Any], array: Array) -> Array:
+    def _collective(self, primitive: Primitive, parameters: dict[str, Any], array: Array) -> Array:
         names = _names(parameters.get("axes", parameters.get("axis_name")))
         is_everyone = 1 < self._count(names) == len(self.places)
-        if name == "psum" and is_everyone and not collectives.are_imagined(self.ranks):
+        if primitive is lax.psum_p and is_everyone and not collectives.are_imagined(self.ranks):
             return collectives.all_reduce(array, "sum", self.ranks)
 
+        usual = {} if primitive is lax.ppermute_p else {"axis_index_groups": None}
+
         def function(own: Array) -> Any:
-            return getattr(lax, f"{name}_p").bind(own, **parameters)
+            return primitive.bind(own, **usual | parameters)
 
         # JAX can carry out any of them along the axes of a `vmap`.
         for axis in reversed(self.sizes):
@@ -137,7 +140,8 @@ class Replica:
         if name == "axis_index":
             return [self._index(_names(parameters["axis_name"]))]
         if name in _COLLECTIVES and not parameters.get("axis_index_groups"):
-            return [self._collective(_COLLECTIVES[name], parameters, each) for each in operands]
+            plain = _PLAIN.get(name, equation.primitive)
+            return [self._collective(plain, parameters, each) for each in operands]
         if any(getattr(each, "name", None) in self.sizes for each in equation.effects):
             raise NotImplementedError(
                 f"A jax_op's {name} cannot use the axes of its mesh. Only JAX's own collectives "
@@ -153,11 +157,8 @@ class Replica:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
 
         def read(atom: Any) -> Any:
-            return (
-                jnp.asarray(atom.val, atom.aval.dtype)
-                if isinstance(atom, Literal)
-                else values[atom]
-            )
+            kind = atom.aval
+            return jnp.asarray(atom.val, kind.dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, list(map(read, equation.invars)))

@@ -101,7 +101,8 @@ class _Kernel(FlashAttention):
 
         with_word.__name__ = kernel.__name__
         tables = words.ravel(), _nearest_live(words, 3 if by_query else 2).ravel()
-        return super()._call(with_word, grid, fetched, mask, *others, tables=tables)
+        inputs, outputs, scratch = others
+        return super()._call(with_word, grid, fetched, mask, inputs, outputs, scratch, tables)
 
     def forward_from(self, *arrays: Array) -> list[Array]:
         return self.forward(arrays[:-3], *arrays[-3:])

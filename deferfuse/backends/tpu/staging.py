@@ -93,7 +93,8 @@ class Inner:
 
         def read(atom: Any) -> Array:
             if isinstance(atom, Literal):
-                return jnp.full(shape, np.asarray(atom.val).astype(_narrow(atom.aval.dtype)))
+                kind: Any = atom.aval
+                return jnp.full(shape, np.asarray(atom.val).astype(_narrow(kind.dtype)))
             return jnp.broadcast_to(values[atom], shape)
 
         for equation in self.equations:
@@ -152,7 +153,7 @@ def stage(function: Callable[..., Any], tile_count: int, sizes: Sequence[int]) -
         indices: list[Any] = [np.int64(0)] * 4
         for each in (axis, _HEAD, _BATCH):
             indices[each] = jnp.arange(sizes[each], dtype=np.int64)
-            mapped = jax.vmap(mapped, tuple(0 if at == each else None for at in range(4)))  # type: ignore[assignment]
+            mapped = jax.vmap(mapped, tuple(0 if at == each else None for at in range(4)))
         return list(mapped(*indices))
 
     found, arrays = {axis: along(axis) for axis in (_ROW, _COLUMN)}, []

@@ -25,7 +25,7 @@ from deferfuse.errors import FallbackWarning, user_line
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import functions
 from deferfuse.ops.dtypes import INT64, array_type
-from deferfuse.ops.nn.flex_attention import BACKWARD, FORWARD
+from deferfuse.ops.nn.tiled.flex_attention import BACKWARD, FORWARD
 from deferfuse.record.planning.decompose import plan_of
 from deferfuse.record.planning.steps import Unplannable
 
@@ -183,7 +183,7 @@ def backward(*arguments: Any) -> Any:
     if joint is None or not all(map(Tensor.numel, tensors)):
         return private.sdpa_dense_backward(*arguments)
     # The graph gives a gradient, or None, for the score, the four indices and what was captured.
-    given = joint.graph.output_node().args[0] if isinstance(joint, fx.GraphModule) else ()
+    given: Any = joint.graph.output_node().args[0] if isinstance(joint, fx.GraphModule) else ()
     wanted = [at for at, each in enumerate(given[5:]) if each is not None]
 
     def finish(results: Any, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from deferfuse.backends.tpu import kernels
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.bounded import at_bounds
 from deferfuse.ops.dtypes import FLOAT32, INT32, cast, computation_dtype, widen
-from deferfuse.ops.nn import additive_masks
+from deferfuse.ops.nn.tiled import additive_masks
 from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.rounding import hidden_zero, rounded
 from deferfuse.ops.sizes import is_at_most

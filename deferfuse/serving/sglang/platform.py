@@ -31,6 +31,7 @@ class DevicePlatform(SRTPlatform):
         # The scheduler works on the host, and a step waits for its tokens.
         server_args.disable_overlap_schedule = True
         server_args.disable_hybrid_swa_memory = True
+        server_args.sleep_on_idle |= client.expected_backend().is_host  # it would spin on a core
         server_args.sampling_backend = "pytorch"
         processes.prepare_for_workers(server_args.tp_size, server_args.nnodes)
 

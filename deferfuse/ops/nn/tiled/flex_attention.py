@@ -19,8 +19,8 @@ from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import functions
 from deferfuse.ops.dtypes import FLOAT32, INT32, INT64, cast, widen
 from deferfuse.ops.nn import attention
-from deferfuse.ops.nn.blockwise import TILE, Blockwise, Place, average_of
-from deferfuse.ops.nn.tiles import FULL, PARTIAL, SKIPPED, Tiles, covering
+from deferfuse.ops.nn.tiled.blockwise import TILE, Blockwise, Place, average_of
+from deferfuse.ops.nn.tiled.tiles import FULL, PARTIAL, SKIPPED, Tiles, covering
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.registry import Require, Shapes, lowering
 from deferfuse.ops.sizes import fitted

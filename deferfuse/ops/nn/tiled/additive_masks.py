@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.ops.dtypes import INT32, cast
-from deferfuse.ops.nn.blockwise import TILE, Blockwise, Place, average_of
-from deferfuse.ops.nn.tiles import SKIPPED, Tiles, covering
+from deferfuse.ops.nn.tiled.blockwise import TILE, Blockwise, Place, average_of
+from deferfuse.ops.nn.tiled.tiles import SKIPPED, Tiles, covering
 from deferfuse.ops.sizes import fitted
 
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
 from deferfuse.ops.dtypes import INT32, cast, computation_dtype, widen
-from deferfuse.ops.nn.tiles import SKIPPED, Tiles
+from deferfuse.ops.nn.tiled.tiles import SKIPPED, Tiles
 from deferfuse.ops.rounding import hidden_zero, rounded
 from deferfuse.ops.sizes import fitted
 
@@ -65,7 +65,7 @@ class Blockwise:
         )
 
     @cached_property
-    def _grid(self) -> tuple[int, int, int]:
+    def _grid(self) -> tuple[int, ...]:
         """Strips of one row come together, since they tend to have as many live tiles."""
         return self.tiles.words.shape[2], *self.query.shape[:2]
 

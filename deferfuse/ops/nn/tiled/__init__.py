@@ -1,0 +1,1 @@
+"""Attention that holds its scores one tile at a time."""
