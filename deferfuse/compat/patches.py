@@ -326,6 +326,9 @@ SGLANG_EXPERTS = _in_sglang(
     "layer, x, topk_output, moe_runner_config",
     "Its shapes follow the routing.",
 )
+SGLANG_SOFT_CAP = _in_sglang(
+    "layers.logits_processor:fused_softcap", None, "It is a Triton kernel."
+)
 SGLANG_MEMORY = _in_sglang(
     "mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes",
     "self",

@@ -21,7 +21,12 @@ _TINY = {
 KINDS = {
     "llama": {},
     "qwen3": {},
-    "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma2": {
+        "sliding_window": 12,
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 16,
+        "hidden_act": "gelu_pytorch_tanh",
+    },
     "gemma3_text": {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }

@@ -215,7 +215,7 @@ def test_two_ranks_and_the_death_of_one(llama):
         with contextlib.suppress(openai.APIError):
             tokens_for(server, [5], 5)
         server.process.wait(120)
-        assert any(each in server.log for each in ("died unexpectedly", "crashed", "rank 1"))
+        assert {"vllm": "died unexpectedly", "sglang": "one child failed"}[ENGINE] in server.log
 
 
 @only_vllm

@@ -1,13 +1,18 @@
 """What both engines share, with no engine: paged attention, sampling, and the padded step."""
 
+from functools import partial
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 from torch.nn import functional
 
 import deferfuse
 from deferfuse.backends.cpu import library
 from deferfuse.backends.pjrt import client
+from deferfuse.backends.tpu.paged_attention import attend
 from deferfuse.ops.serving.paged_attention import PAGED_ATTENTION
 from deferfuse.ops.serving.sampling import Rules
 from deferfuse.runtime.runtime import runtime
@@ -78,15 +83,39 @@ def test_paged_attention_of_prefills_and_decodes(lowered_by, dtype, features, wi
     assert torch.equal(cache[table[1, length // PAGE], length % PAGE - 1, ::2], key[count])
 
 
-def test_on_a_tpu_it_is_jaxs_kernel_where_that_applies(fused, lowering_for_a_tpu):
-    for features, count in ((128, 1), (64, 0)):
-        output = PAGED_ATTENTION(*paged_call(torch.bfloat16, features)[0])
-        assert lowering_for_a_tpu(output).count("@tpu_custom_call") == count
+def llama_call(tokens, features=128):
+    """One layer of Llama-3-8B, with a TPU's defaults."""
+    heads = [(tokens, each, features) for each in (32, 8, 8)]
+    count = min(tokens, 128)
+    empty = partial(torch.empty, device="tpu")
+    floats = (empty(each, dtype=torch.bfloat16) for each in (*heads, (8, 128, 16, features)))
+    layout = (empty(each, dtype=torch.int32) for each in ((count, 64), count, count + 1))
+    return PAGED_ATTENTION(*floats, *layout, 0.1, None, None)
+
+
+@pytest.mark.parametrize(("tokens", "features", "count"), [(4, 128, 1), (2048, 128, 1), (4, 64, 0)])
+def test_on_a_tpu_it_is_jaxs_kernel(fused, lowering_for_a_tpu, tokens, features, count):
+    assert lowering_for_a_tpu(llama_call(tokens, features)).count("@tpu_custom_call") == count
 
 
 def test_the_kernel_compiles_for_a_chip(fused, libtpu):
-    output = PAGED_ATTENTION(*paged_call(torch.bfloat16, 128)[0])
-    assert "tpu_custom_call" in deferfuse.compile_for("v6e", output).hlo
+    assert "tpu_custom_call" in deferfuse.compile_for("v6e", llama_call(2048)).hlo
+
+
+def test_jaxs_kernel_reads_our_layout(monkeypatch):
+    """No interpreter runs the kernel, so its own reference stands in."""
+
+    def reference(*arrays, sm_scale, sliding_window, soft_cap, **tiling):
+        settings = {"sm_scale": sm_scale, "sliding_window": sliding_window, "soft_cap": soft_cap}
+        rows = ragged.ref_ragged_paged_attention(*arrays, **settings)
+        return jnp.full_like(arrays[0], jnp.nan).at[: len(rows)].set(rows)
+
+    monkeypatch.setattr(ragged, "ragged_paged_attention", reference)
+    arguments, expected = paged_call(torch.float32, 8, 40, 5.0)
+    PAGED_ATTENTION(*arguments)
+    query, _, _, *rest = (jnp.asarray(each.cpu().numpy()) for each in arguments[:7])
+    [found] = attend(query, *rest, scale=0.3, window=40, soft_cap=5.0)
+    torch.testing.assert_close(torch.tensor(np.array(found)), expected)
 
 
 def test_no_step_copies_the_cache_or_compiles(monkeypatch):

@@ -65,9 +65,9 @@ def cache_bytes(configurator: Any, *_: Any, **__: Any) -> int:
 class _PagedAttention(AttentionBackend):
     batch: Batch
 
-    def __init__(self, caches: dict[int, Tensor]) -> None:
+    def __init__(self, caches: dict[int, Tensor], pool: Any) -> None:
         super().__init__()
-        self._caches = caches
+        self._caches, self.token_to_kv_pool = caches, pool
 
     def forward(
         self,
@@ -113,7 +113,7 @@ class Runner(ModelRunner):
             )
             for each in layers
         }
-        self.attn_backend = _PagedAttention(caches)
+        self.attn_backend = _PagedAttention(caches, self.token_to_kv_pool)
         self.prefill_attention_backend_str = self.decode_attention_backend_str = "torch_native"
         for each in self.model.modules():
             if isinstance(each, LogitsProcessor):
