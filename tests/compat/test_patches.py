@@ -24,6 +24,8 @@ def test_the_target_is_there_and_takes_what_it_took(patch):
     assert wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
     if patch.name in MAY_BE_ABSENT and torch.__version__ < "2.12":
         return
+    if patch is patches.GROUP_TIMEOUT:
+        importlib.import_module(patches.TITAN_BACKEND.module)  # its adapter supplies the name
     target = patch.current()
     if patch.parameters is not None:
         expected = patch.parameters.split(", ") if patch.parameters else []
