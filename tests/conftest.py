@@ -26,6 +26,11 @@ def fresh_start():
     runtime._values.errors.report()
     deferfuse.reset_stats()
     forget_history()
+    mode = torch.tpu.eager_mode
+    yield
+    # A script that a command ran in this process may have set it.
+    if torch.tpu.eager_mode != mode:
+        torch.tpu.eager_mode = mode
 
 
 @pytest.fixture(params=MODES)
