@@ -64,6 +64,8 @@ class _OnTheHost(fx.Interpreter):
         if isinstance(target, Op) and target.overloadpacket is private.ZEROS_AND_SCATTER:
             shape, indices, values = args
             values = _wide(values)
+            if not indices:  # torch 2.14 sends the gradient of a scalar this way too
+                return values.sum().expand(shape)
             return values.new_zeros(shape).index_put(tuple(indices), values, accumulate=True)
         if isinstance(target, Op) and str(target).endswith(".Scalar"):
             target = target.overloadpacket  # the number may have become a tensor
