@@ -239,7 +239,8 @@ def test_the_tpus_kernel_matches_the_cpu(kernels_used):
     assert_layer_matches_cpu(
         layer, *operands(700, 600), documents_of(700), **CLOSE | {"atol": 1e-4}
     )
-    assert len(kernels_used) >= 2 and all(kernels_used)  # the newest releases trace once more
+    # The newest releases trace once more.
+    assert kernels_used == [True] * (2 if torch.__version__ < "2.14" else 3)
 
 
 def test_a_score_that_gathers_by_both_positions_is_left_to_the_loop(kernels_used):
