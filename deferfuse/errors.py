@@ -26,7 +26,11 @@ class DeviceUnavailableError(RuntimeError):
 
 
 class CompileError(RuntimeError):
-    """A region could not be lowered or compiled."""
+    """A region could not be lowered or compiled. `node` is the op at fault, in its program."""
+
+    def __init__(self, message: str, node: int | None = None) -> None:
+        super().__init__(message)
+        self.node = node
 
 
 class RecompileError(RuntimeError):

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import pytest
 import torch
@@ -6,7 +8,6 @@ import deferfuse
 from deferfuse.backends.offline.targets import has_gpu_compiler, has_libtpu
 from deferfuse.backends.pjrt import client
 from deferfuse.frontends.device import registration
-from deferfuse.runtime.runtime import runtime
 from tests.support import forget_history
 
 pytest_plugins = ["tests.on_tpu", "tests.rehearsal"]
@@ -22,8 +23,8 @@ MODES = {
 def fresh_start():
     torch.manual_seed(0)
     registration.activate()
-    registration.synchronize(raises=False)
-    runtime._values.errors.report()
+    with contextlib.suppress(Exception):  # which the last test has left
+        torch.tpu.synchronize()
     deferfuse.reset_stats()
     forget_history()
     mode = torch.tpu.eager_mode

@@ -33,6 +33,8 @@ class Backend:
     own_options: ClassVar[tuple[str, ...]] = ()
     # Its buffers are ordinary memory, which the host can lend and take over without a copy.
     is_host: ClassVar[bool] = False
+    # A launch takes its memory once it runs, so running out shows only in its results.
+    fails_late: ClassVar[bool] = False
     emulates_int64: ClassVar[bool] = False
     sorts_slowly: ClassVar[bool] = False
     # Its compiler is slow for each kernel, so a foreach op treats its small tensors as one.
@@ -82,6 +84,10 @@ class Backend:
 
     def take_kernels(self, shim: Any) -> None:
         """Called once, with the shim, which holds the kernels of the host's library."""
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """The scope of one compile."""
+        return contextlib.nullcontext()
 
     def give_back_memory(self) -> None:
         """Free what is only kept for later launches."""

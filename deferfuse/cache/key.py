@@ -17,14 +17,13 @@ class CacheKey(NamedTuple):
 
 
 def wiring(program: Program) -> tuple[object, ...]:
-    """Operands, outputs and guards, numbered as if no dead op had been recorded."""
+    """Operands and outputs, numbered as if no dead op had been recorded."""
     renumbered = {operand: FIRST_INPUT - index for index, operand in enumerate(program.inputs)}
     renumbered[UNINITIALIZED] = UNINITIALIZED
     values = (value for node in program.nodes for value in node.values)
     renumbered.update((value, index) for index, value in enumerate(values))
     operands = [[renumbered[operand] for operand in node.operands] for node in program.nodes]
-    guards = [(renumbered[value], renumbered[old]) for value, (_, old) in program.guards.items()]
-    return operands, [renumbered[value] for value in program.outputs], guards
+    return operands, [renumbered[value] for value in program.outputs]
 
 
 def key_of(program: Program, options: int) -> CacheKey:

@@ -104,6 +104,11 @@ CHUNKED_LOSS = Patch(
     "On a device that it does not know, it would add up a narrow loss in that narrow dtype.",
     versions="torch>=2.13,<2.15",
 )
+BACKWARD = Patch(
+    "torch.autograd:_engine_run_backward",
+    "t_outputs",
+    "Nothing else is told before a backward pass starts, or once it has freed its graph.",
+)
 PROFILER = Patch(
     "torch.autograd.profiler:_set_is_profiler_enabled",
     "enable",

@@ -115,6 +115,10 @@ def outside_the_block() -> contextlib.AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(BLOCK_KEY)
 
 
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
 def is_faking() -> bool:
     return torch._guards.active_fake_mode() is not None
 

@@ -5,15 +5,16 @@ overwrites. A lone collective returns all its results and has no offsets. A fuse
 what is live on any rank, and takes as an input each offset that has moved or differs on any.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch.distributed import DistBackendError
 
 from deferfuse.backends.pjrt import client
-from deferfuse.backends.pjrt.buffers import DeviceError
+from deferfuse.backends.pjrt.buffers import Buffer
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.distributed.link import Link, Ranks
@@ -25,17 +26,15 @@ from deferfuse.graph.region import FIRST_INPUT, Graph, Node, Region, decode, unp
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.runtime import options
-from deferfuse.runtime.pending_errors import FailedInput, Fault
-from deferfuse.runtime.pieces import Piece, split
+from deferfuse.runtime.pieces import Op, Piece, kept_by, split
 from deferfuse.runtime.plans import known_plans
-from deferfuse.runtime.queue import LAUNCH_ERRORS, LaunchQueue
 from deferfuse.runtime.recipe_cache import moved_offsets
 from deferfuse.runtime.recipes import Recipe
 
 _MOST_NODES = 200_000
 
 
-def is_collective(node: Node) -> bool:
+def is_collective(node: Node | Op) -> bool:
     return node.plan.has_effect and any("ranks" in step.keywords for step in node.plan.steps)
 
 
@@ -61,6 +60,7 @@ class _Known:
     """What follows from a region's fingerprint."""
 
     graph: Graph
+    kept: set[int]  # what outlasts its pieces
     sequence: int
     collective_count: int
     recipe: Recipe | None = None
@@ -69,9 +69,8 @@ class _Known:
     @cached_property
     def pieces(self) -> list[Piece]:
         """Its collectives, each alone, and the stretches of compute between them."""
-        graph = self.graph
-        runs = groupby(graph.nodes, lambda node: id(node) if is_collective(node) else None)
-        return split((list(run) for _, run in runs), graph.live, graph.consumed)
+        runs = groupby(self.graph.nodes, lambda node: id(node) if is_collective(node) else None)
+        return split(([*map(Op.of, run)] for _, run in runs), self.kept)
 
     @cached_property
     def name(self) -> str:
@@ -114,7 +113,7 @@ def _merged(graph: Graph, terms: list[_Terms], offsets: list[list[int]]) -> _Ter
 
 
 class Agreement:
-    """The queue's `Collective`. The runtime calls it uninterrupted, as must anyone else."""
+    """The queue's `Collective`. One thread at a time calls it for each launch."""
 
     def __init__(self, link: Link, watchdog: Watchdog) -> None:
         self.link, self.watchdog = link, watchdog
@@ -130,9 +129,8 @@ class Agreement:
         return self.launched < self.recorded
 
     def expect(self, policy: Policy) -> None:
-        """Note a collective that has just been recorded."""
+        """The next collective that this thread records has this policy."""
         self.policy = policy
-        self.recorded += 1
         own_cuts().tape.attach(self)
 
     def exchange(self, policy: Policy, topic: str, note: Any, task: str) -> list[Any]:
@@ -151,50 +149,39 @@ class Agreement:
             graph = decode(region.fingerprint, known_plans)
             # By the nodes, since a compiled graph's number on the tape is this process's own.
             sequence = fingerprint([(node.plan.id, node.operands) for node in graph.nodes])
-            known = _Known(graph, sequence, sum(map(is_collective, graph.nodes)))
+            count = sum(map(is_collective, graph.nodes))
+            known = _Known(graph, kept_by(region, graph.live), sequence, count)
             self._known.put(region.fingerprint, known, len(graph.nodes) + 16)
         return known
 
-    def launch(self, region: Region, queue: LaunchQueue) -> None:
-        """Whatever comes of it, it is never tried again: the other ranks would not know."""
-        known = self._look_up(region)
-        last = self.launched + known.collective_count
-        try:
-            complaint = self._run(queue, region, known)
-        except BaseException as error:
-            if isinstance(error, LAUNCH_ERRORS):
-                fault = Fault.of(error)
-            else:
-                fault = Fault(DistBackendError, str(error) or f"{known.name} was interrupted.")
-            queue.abandon(region, known.graph, fault)
-            if isinstance(error, DeviceError | MemoryError | FailedInput):
-                raise fault.at_call() from None
-            raise
-        finally:
-            self.launched = last
-        if complaint is not None and self.policy.insists:
-            scopes.differences.append(complaint)
-
-    def _run(self, queue: LaunchQueue, region: Region, known: _Known) -> str | None:
-        """Launch the region, whole or in pieces. Return how the ranks differed, if they did."""
-        is_lone, complaint = len(known.graph.nodes) == 1, None
+    def agree(self, region: Region) -> Recipe | tuple[Graph, list[Piece]]:
+        known, complaint = self._look_up(region), None
+        is_lone = len(known.graph.nodes) == 1
         while self.policy.compares and (difference := self._shake_hands(region, known)):
             complaint = difference
             # A lone collective waits for the ranks that have a region to split.
             if not is_lone:
                 break
+        if complaint is not None and self.policy.insists:
+            scopes.differences.append(complaint)
         if is_lone or (self.policy.compares and complaint is None):
-            self._launch(queue, region, known)
-        else:
-            queue.run_in_pieces(region, known.graph, known.pieces, partial(self._run_piece, queue))
-        return complaint
+            return self._recipe(region, known)
+        return known.graph, known.pieces
 
-    def _run_piece(self, queue: LaunchQueue, piece: Piece, region: Region) -> None:
-        known = self._look_up(region)
-        if known.collective_count:
-            self._run(queue, region, known)
-        else:
-            queue.run(region)
+    def before_launch(self, region: Region, wait_for_device: Callable[[], object]) -> None:
+        # Gloo gives the ranks of a group's first collective only 30 s to arrive.
+        if self.policy.ranks not in self._introduced:
+            wait_for_device()
+            self.exchange(self.policy, "first", None, self._look_up(region).name)
+            self._introduced.add(self.policy.ranks)
+
+    def after_launch(self, region: Region, flags: Buffer) -> None:
+        known, policy, serial = self._look_up(region), self.policy, self.launched + 1
+        self.launched += known.collective_count
+        self.watchdog.add(Launched(serial, known.name, policy.ranks, policy.seconds, flags))
+
+    def abandon(self, ops: Sequence[Op]) -> None:
+        self.launched += sum(map(is_collective, ops))
 
     def _recipe(self, region: Region, known: _Known) -> Recipe:
         """The module that this rank proposes."""
@@ -249,18 +236,3 @@ class Agreement:
         parts = [f"{self.link.named(ranks)} had {text}" for (_, text), ranks in sides.items()]
         looks_alike = len({text for _, text in sides}) == 1
         return "; ".join(parts) + ", but with other ops, shapes or options" * looks_alike
-
-    def _launch(self, queue: LaunchQueue, region: Region, known: _Known) -> None:
-        policy = self.policy
-
-        def introduce() -> None:
-            # Gloo gives the ranks of a group's first collective only 30 s to arrive.
-            if policy.ranks not in self._introduced:
-                queue.wait_for_device()
-                self.exchange(policy, "first", None, known.name)
-                self._introduced.add(policy.ranks)
-
-        flags = queue.run_as(region, self._recipe(region, known), introduce)
-        serial = self.launched + 1
-        self.launched += known.collective_count
-        self.watchdog.add(Launched(serial, known.name, policy.ranks, policy.seconds, flags))

@@ -4,6 +4,7 @@ A device runs its launches in order, so a send that blocked it could keep back t
 its peer needs first. Each is therefore launched only once the coordinator has matched it.
 """
 
+import threading
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,7 +17,6 @@ from deferfuse.compat.torch_internals import Op, unobserved
 from deferfuse.distributed.agreement import Agreement, Policy
 from deferfuse.distributed.link import Link, Ranks
 from deferfuse.ops.training.collectives import TRANSFER
-from deferfuse.runtime.runtime import runtime
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Sender(Protocol):
 
     link: Link
     agreement: Agreement
+    lock: "threading.RLock"
 
     def flush(self) -> None: ...
     def recording(self, ranks: Ranks, name: str) -> AbstractContextManager[None]: ...
@@ -67,7 +68,7 @@ class Mail:
 
     def deliver(self) -> None:
         """Launch what has been matched, in the coordinator's order."""
-        with runtime.uninterrupted():
+        with self.session.lock:
             while self.link.matches:
                 number, peer, peer_type = self.link.matches.popleft()
                 message = self._open[number]
@@ -132,7 +133,7 @@ class Mail:
     def _cancel(self, message: Message, error: Exception) -> None:
         for number in [number for number, each in self._open.items() if each is message]:
             self.link.ask("cancelled", "cancel", number)
-            with runtime.uninterrupted():
+            with self.session.lock:
                 # It may have been matched at the last moment.
                 self.deliver()
                 if number in self._open:

@@ -17,7 +17,7 @@ from deferfuse.frontends.device import scopes, threads
 from deferfuse.graph.cuts import Reason
 from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
-from deferfuse.runtime import pending_errors
+from deferfuse.runtime import faults
 from deferfuse.runtime.runtime import runtime
 
 _DEBUG = EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
@@ -27,13 +27,14 @@ _IDLE_SECONDS = 0.5
 
 def use_devices(own: Any, ids: Sequence[int]) -> None:
     if own is not client.device():
-        runtime.change_device(own)
+        runtime.change_device(own, threads.own_cuts().inbox)
     cluster.assign(ids)
 
 
 class Session:
     def __init__(self, link: Link, stage: str) -> None:
         self.link, self.stage = link, stage
+        self.lock = threading.RLock()  # collectives are recorded one at a time, in one order
         self.watchdog = Watchdog(link)
         self.agreement = Agreement(link, self.watchdog)
         self.mail = Mail(self)
@@ -43,11 +44,11 @@ class Session:
         self._closed = threading.Event()
         self._helper = threading.Thread(target=self._help, name="deferfuse-idle", daemon=True)
         self._helper.start()
-        pending_errors.diagnoses.append(self._diagnose)
+        faults.diagnoses.append(self._diagnose)
 
-    def _diagnose(self) -> pending_errors.Fault | None:
+    def _diagnose(self) -> faults.Fault | None:
         message = self.watchdog.failure()
-        return None if message is None else pending_errors.Fault(DistBackendError, message)
+        return None if message is None else faults.Fault(DistBackendError, message)
 
     def policy(self, ranks: Ranks, seconds: float) -> tuple[Policy, bool]:
         """For a collective that this thread calls now: its policy, and whether it may fuse."""
@@ -65,24 +66,16 @@ class Session:
         """The scope of one call's ops, which are launched as this thread's mode demands."""
         mode = modes.current_mode()
         self.watchdog.check(ranks)
-        self._report_escape()
+        threads.own_cuts().wait_for_checks()
         if (loss := self.link.loss(ranks)) is not None:
             raise DistBackendError(f"tpu_dist: {name} cannot run, because {loss}.")
-        with runtime.uninterrupted(), unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
+        with self.lock, unobserved(), modes.set_eager_mode(EagerMode.DEFER_AND_FUSE):
             yield
             if mode is not EagerMode.DEFER_AND_FUSE:
                 self.cut()
         if mode is _DEBUG:
             self.wait(ranks)
-            runtime.synchronize()
-
-    def _report_escape(self, wait: bool = False) -> None:
-        """Perhaps only another rank reads results, and it cannot know that they are wrong."""
-        if (fault := runtime.take_escaped_fault(wait)) is not None:
-            raise DistBackendError(
-                f"{fault.message}\ntpu_dist: a collective has taken values that depend on it to "
-                "other ranks. Set TORCH_TPU_LAUNCH_BLOCKING=1 to stop at the call."
-            )
+            runtime.synchronize(threads.own_cuts().inbox)
 
     def record(self, policy: Policy, fuses: bool, op: Op, *arguments: Any) -> None:
         """Call this inside `recording`."""
@@ -92,8 +85,9 @@ class Session:
             self._cuts = cuts
         if not fuses or (self.agreement.is_pending and policy != self.agreement.policy):
             self.cut()
-        op(*arguments, ranks=policy.ranks)
         self.agreement.expect(policy)
+        op(*arguments, ranks=policy.ranks)
+        self.agreement.recorded += 1
         self._recorder = threading.current_thread()
         self._is_promised = scopes.this_thread.scope.is_spmd_safe
         if not fuses:
@@ -131,22 +125,23 @@ class Session:
             earlier, seen = seen, None
             if not self.agreement.is_pending and not self.link.matches:
                 continue
-            with runtime.uninterrupted_if_idle() as is_idle:
-                seen = threads.counts() if is_idle else None
-                is_held_back = self.agreement.is_pending and self._is_promised
-                try:
-                    if is_idle and seen == earlier and not is_held_back:
-                        self.flush()
-                        self.mail.deliver()
-                except Exception as error:
-                    self.watchdog.unreported = str(error)
+            if not self.lock.acquire(blocking=False):
+                continue
+            try:
+                seen = threads.counts()
+                if seen == earlier and not (self.agreement.is_pending and self._is_promised):
+                    self.flush()
+                    self.mail.deliver()
+            except Exception as error:
+                self.watchdog.unreported = str(error)
+            finally:
+                self.lock.release()
 
     def finish(self) -> None:
         """Run all that was called, and raise any failure that the program has not yet heard of."""
         self.flush()
         self.mail.finish()
-        if self.watchdog.settle(float("inf")):
-            self._report_escape(wait=True)
+        self.watchdog.settle(float("inf"))
         if (message := self.watchdog.unreported) is not None:
             raise DistBackendError(message)
 
@@ -154,4 +149,4 @@ class Session:
         self._closed.set()
         self._helper.join(4 * _IDLE_SECONDS)
         self.watchdog.close()
-        pending_errors.diagnoses.remove(self._diagnose)
+        faults.diagnoses.remove(self._diagnose)

@@ -20,11 +20,13 @@ class Cue(enum.IntEnum):
 
 
 class Reason(enum.Enum):
-    """`label` is its key in `stats()`. Unless it `waits`, the host may outrun the compiler."""
+    """`label` is its key in `stats()`. Unless it `waits`, the host may outrun the launch."""
 
     READ = "read", True, "the host read a value"
     SYNCHRONIZE = "synchronize", True, "synchronize was called"
     OPTIMIZER_STEP = "optimizer step", False, "an optimizer step ended"
+    BACKWARD = "backward", True, "a large backward pass ended"
+    CHECK = "check", True, "the host waited for this line's check, which only the device can make"
     TRAINING_STEP = "training step", False, "a forward pass began after a backward pass"
     REPEAT = "repeat", False, "the ops repeat here"
     LOOP_EXIT = "loop exit", False, "a repeating run of ops ended"
@@ -45,3 +47,5 @@ class Reason(enum.Enum):
 
     def __init__(self, label: str, waits: bool, description: str) -> None:
         self.label, self.waits, self.description = label, waits, description
+        # Finding the user's line for each op would cost as much as its launch.
+        self.has_line = label not in ("strict", "debug", "check")

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, islice
@@ -15,6 +16,8 @@ from deferfuse.graph.fingerprint import fingerprint
 SEED_WORDS = 4
 # What an op is worth towards a launch. Elementwise ops on whole tensors fuse into one kernel.
 LIGHT, HEAVY = 1, 8
+# Sets the hashes of a plan without its checks apart from those of the plan.
+_UNCHECKED = 0x2545F4914F6CDD1D
 
 
 class SlotKind(enum.IntEnum):
@@ -71,6 +74,8 @@ class Rule(Protocol):
     def needs(self) -> frozenset[str]: ...
     @property
     def per_item(self) -> bool: ...
+    @property
+    def reuses_operands(self) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +88,7 @@ class Step:
     destinations: tuple[View | None, ...]
     # For an elementwise op: the dtype that its operands meet in, and the one that it computes in.
     promotion: tuple[np.dtype, np.dtype] | None = None
+    op: Any = None  # the overload that the rule lowers here, by which the host can run the step
 
     def sources(self) -> Iterator[View]:
         for argument in (*self.arguments, *self.keywords.values()):
@@ -107,7 +113,7 @@ def _renumbered(part: Any, change: Callable[[Sizes], Sizes]) -> Any:
             parts = part.arguments, [*part.keywords.values()], part.destinations
             arguments, keywords, destinations = _renumbered(parts, change)
             keywords = dict(zip(part.keywords, keywords, strict=True))
-            return Step(part.rule, arguments, keywords, destinations, part.promotion)
+            return Step(part.rule, arguments, keywords, destinations, part.promotion, part.op)
     return part
 
 
@@ -177,6 +183,7 @@ class Plan:
         self.line = line  # where the plan was first needed
         self.random = any("seed" in step.rule.needs for step in steps)
         self.checked = any("require" in step.rule.needs for step in steps)
+        self.reuses_operands = any(step.rule.reuses_operands for step in steps)
         self.has_effect = any(step.rule.effect for step in steps)
         self.word_count = len(slots) + SEED_WORDS * self.random
         weights = (step.rule.weight for step in steps)
@@ -199,12 +206,8 @@ class Plan:
                 types[view.storage] = view.base_after_write(types[view.storage])
                 written.add(view.storage)
         self.writes = tuple(sorted(storage for storage in written if storage < operand_count))
-        may_fail = (reads or self.checked) and not self.has_effect
-        spares = [storage for storage in self.writes if may_fail and storage not in reads]
         # The operands whose old values are needed. A node is wired to them in this order.
-        self.reads = (*sorted(reads), *spares)
-        # Those among them that it overwrites unread, and keeps if its results fail.
-        self.spares = range(len(reads), len(self.reads))
+        self.reads = tuple(sorted(reads))
         self.results = self.writes + fresh
         self.result_types = tuple(types[storage] for storage in self.results)
         position = {storage: index for index, storage in enumerate(self.reads)}
@@ -243,6 +246,19 @@ class Plan:
         # Plans with one `pattern` take the same place in a region, whatever their sizes.
         self.pattern = fingerprint((self.template, kinds, self.name, self.reads, self.flows, ranks))
         self.id = self.pattern ^ self.dimensions
+
+    @property
+    def unchecked_id(self) -> int:
+        return self.id ^ _UNCHECKED * self.checked
+
+    def without_checks(self) -> "Plan":
+        """The plan of a call whose checks the host has seen pass, so that none is compiled."""
+        if not self.checked:
+            return self
+        plan = copy(self)
+        plan.checked, plan.id = False, self.unchecked_id
+        plan.template, plan.pattern = self.template ^ _UNCHECKED, self.pattern ^ _UNCHECKED
+        return plan
 
     @cached_property
     def result_bytes(self) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.graph.failures import Guard, checks_in, guards_of
 from deferfuse.graph.plan import SEED_WORDS, SlotKind
 from deferfuse.graph.region import Node
 
@@ -78,11 +77,6 @@ class Program:
     @cached_property
     def has_effect(self) -> bool:
         return any(node.plan.has_effect for node in self.nodes)
-
-    @cached_property
-    def guards(self) -> dict[int, Guard]:
-        """The updates that its checks can skip. One rank must not skip what the others do."""
-        return {} if self.has_effect else guards_of(self.nodes, self.outputs, checks_in(self.nodes))
 
     @cached_property
     def ranks(self) -> tuple[int, ...]:

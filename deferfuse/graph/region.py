@@ -5,15 +5,17 @@ number, UNINITIALIZED, or `FIRST_INPUT - n` for the region's input n.
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.plan import Plan
 
 UNINITIALIZED = -1
 FIRST_INPUT = -2
+HOST_MEMORY = -2  # in `Region.replaced`
 WORD = 8
 # The ids of one region: its live values, then results that no storage wants. Its loans begin half
 # way, and the last is its flags.
@@ -37,7 +39,12 @@ class Region(NamedTuple):
     op_lines: tuple[int, ...] = ()  # that of each entry, or 0, while a profile is taken
     # A block's inputs that are host memory: the id, the address, and the shape with the dtype.
     loans: tuple[tuple[int, int, Any], ...] = ()
-    replaced: bytes = b""  # in a block: for each value, the operand that its storage had before
+    # For each value, what its storage held before: an earlier value, minus the id of a launched
+    # one, HOST_MEMORY in a block, or UNINITIALIZED.
+    replaced: bytes = b""
+    overwritten: tuple[int, ...] = ()  # ids that its ops replace without reading them
+    made_bytes: int = 0  # of its new tensors
+    updated_bytes: int = 0  # of the inputs that it updates in place
     collective: Any = None  # what launches the region, if other ranks must launch it too
 
 
@@ -93,6 +100,22 @@ class Bundle:
     id: int
     nodes: list[Node]
     operand_count: int
+    _variants: dict[tuple[int, ...], "Bundle"] = field(default_factory=dict, compare=False)
+
+    def checking(self, kept: Collection[Node]) -> "Bundle":
+        """The same ops, of which only these nodes keep their checks."""
+        values = tuple(node.first_value for node in kept)
+        if len(values) == self.nodes[-1].end[3]:
+            return self
+        if values not in self._variants:
+            nodes, line = [], 0
+            for node in self.nodes:
+                plan = node.plan if node.first_value in values else node.plan.without_checks()
+                nodes.append(replace(node, plan=plan, first_line=line))
+                line += plan.checked
+            identity = fingerprint((self.id, values))
+            self._variants[values] = Bundle(identity, nodes, self.operand_count)
+        return self._variants[values]
 
     @cached_property
     def weight(self) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Protocol, TypeVar
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.graph.failures import causes_of, checks_in, without_spares
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, Node
@@ -20,18 +19,28 @@ class Wired(Protocol):
     def values(self) -> Sequence[int]: ...
 
 
-Op = TypeVar("Op", bound=Wired)
+AnyWired = TypeVar("AnyWired", bound=Wired)
 
 
-def needed_nodes(nodes: Sequence[Op], live: Collection[int]) -> list[Op]:
-    """The nodes that a live value or a side effect depends on, in their order."""
+def needed_nodes(nodes: Sequence[AnyWired], live: Collection[int]) -> list[AnyWired]:
+    """The nodes that a live value, a side effect or a check depends on, in their order."""
     needed = set(live)
     kept = []
     for node in reversed(nodes):
-        if node.plan.has_effect or not needed.isdisjoint(node.values):
+        if node.plan.has_effect or node.plan.checked or not needed.isdisjoint(node.values):
             kept.append(node)
             needed.update(node.operands)
     return kept[::-1]
+
+
+def ancestors_in(nodes: Sequence[Wired]) -> dict[int, int]:
+    """For each value that updates another in place, the operand that began the chain of updates."""
+    ancestors: dict[int, int] = {}
+    for node in nodes:
+        for value, replaced in zip(node.values, node.plan.replaces, strict=True):
+            if replaced is not None:
+                ancestors[value] = ancestors.get(node.operands[replaced], node.operands[replaced])
+    return ancestors
 
 
 def _pair_donations(
@@ -61,15 +70,10 @@ def donations_between(
     consumed: Collection[int],
 ) -> dict[int, int]:
     """The output, by position, that reuses each `consumed` input, by position."""
-    ancestors: dict[int, int] = {}  # the operand that began each chain of in-place updates
-    for node in nodes:
-        for value, replaced in zip(node.values, node.plan.replaces, strict=True):
-            if replaced is not None:
-                ancestors[value] = ancestors.get(node.operands[replaced], node.operands[replaced])
     donors = {
         operand: donor for operand, donor in inputs.items() if operand in consumed and donor.size
     }
-    pairs = _pair_donations(donors, outputs, ancestors)
+    pairs = _pair_donations(donors, outputs, ancestors_in(nodes))
     output_position = {value: position for position, value in enumerate(outputs)}
     return {
         position: output_position[pairs[operand]]
@@ -83,8 +87,6 @@ def analyze(
 ) -> Program:
     """Return the program that computes the `live` values and may overwrite `consumed` inputs."""
     live = set(live)
-    if any(node.plan.spares for node in nodes):
-        nodes = without_spares(nodes, causes_of(nodes, checks_in(nodes)))
     kept = needed_nodes(nodes, live)
     inputs: dict[int, ArrayType] = {}
     outputs: dict[int, ArrayType] = {}

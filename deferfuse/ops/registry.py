@@ -12,11 +12,11 @@ from jax import Array
 from deferfuse.compat.torch_internals import Op
 from deferfuse.graph.plan import HEAVY, LIGHT
 from deferfuse.ops import schemas
+from deferfuse.ops.ranges import Arguments, Verdict
 
 aten: Any = torch.ops.aten
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Arguments = Mapping[str, Any]
 
 # Keyword-only parameters that a lowering may declare in order to be given them.
 _NEEDS = frozenset({"result", "results", "require", "seed", "precision", "transposed"})
@@ -93,9 +93,14 @@ class OpSpec:
     accepts: Callable[[Arguments], bool] | None = None
     # For a platform, the dtypes for which its compiler refuses, aborts or crawls. They fall back.
     limits: Mapping[str, Collection[torch.dtype]] = field(default_factory=dict)
-    # An argument whose elements must lie in [0, end), that end, and one more value that they may
-    # have. A block can then find a bad batch at the call.
-    indices: Callable[[Arguments], tuple[str, int, int]] | None = None
+    # The next three are for the host, and take their arguments as ops/ranges.py says.
+    # Whether what the lowering `require`s holds. If not, the CPU's kernel is run for its error.
+    checks: Callable[[Arguments], Verdict] | None = None
+    # The range of its result, or a tuple with one for each.
+    range: Callable[[Arguments], Any] | None = None
+    # It is cheap and has one right answer, so the host may run it on known integers: by ATen's
+    # kernel, or by this function. An op that `fuses` need not say so.
+    on_host: bool | Callable[[Arguments], torch.Tensor] = False
     shapes: Shapes = _UNKNOWN
     memory: Memory | None = None
     # Each result element needs only the same element of each operand.
@@ -113,6 +118,8 @@ class OpSpec:
     # Its results add up along a model's depth, and it reads each operand's elements many times.
     accumulates: bool = False
     rereads: bool = False
+    # Its results may take the memory of any operand that nothing else can reach.
+    reuses_operands: bool = False
     # The op acts beyond its results, as a collective does, and so is never dropped.
     effect: bool = False
     # Operands are cast to their common dtype first: "common", "float" or "compare".

@@ -17,11 +17,10 @@ from deferfuse.compat.jax_internals import INLINE
 from deferfuse.config import EXCESS_PRECISION
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType, View
-from deferfuse.graph.failures import updates_of
 from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
 from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import UNINITIALIZED, Node
-from deferfuse.ops import dtypes, joining, rounding, skipping, views
+from deferfuse.ops import dtypes, joining, rounding, views
 from deferfuse.ops.effects import Chain
 from deferfuse.ops.joining import Part, alone
 from deferfuse.ops.registry import OpSpec
@@ -259,17 +258,15 @@ class ProgramFunction:
     def leave(self, value: Any) -> Any:
         return value
 
-    def refusal(self, node: Node, error: Exception) -> Exception:
-        return CompileError(f"{node.plan.name} at {node.plan.line} could not be lowered: {error}")
+    def refusal(self, index: int, error: Exception) -> Exception:
+        plan = self.program.nodes[index].plan
+        return CompileError(f"{plan.name} at {plan.line} could not be lowered: {error}", index)
 
     def function_of(self, node: Node) -> _PlanFunction:
         identity = node.plan.id, self.program.offsets_of(node)
         if identity not in self._functions:
             self._functions[identity] = _PlanFunction(node.plan, identity[1])
         return self._functions[identity]
-
-    def choose(self, failed: Array, old: Any, new: Any) -> Any:
-        return lax.select(failed, alone(old), new)
 
     def _exposed_results(self, node: Node, reads: list[Any], numbers: list[Any]) -> list[bool]:
         function = self.function_of(node)
@@ -285,33 +282,6 @@ class ProgramFunction:
             wide = (each.dtype in rounding.WIDE_DTYPES for each in node.plan.result_types)
             self._exposed[id(function)] = [*map(all, zip(flags, wide, strict=False))]
         return self._exposed[id(function)]
-
-    def _guarded(
-        self,
-        node: Node,
-        reads: list[Any],
-        numbers: list[Any],
-        results: list[Any],
-        verdicts: skipping.Verdicts,
-    ) -> list[Any]:
-        """The results, with the old value in place of each update that a failure skips."""
-        guards, function = self.program.guards, self.function_of(node)
-        skips = {
-            value - node.first_value: skipping.Skip(
-                node.operands.index(old), verdicts.any_of(guards[value].causes)
-            )
-            for value, old, _ in updates_of(node)
-            if value in guards
-        }
-        chosen: dict[int, Any] = {}
-        if function.takes_parts:
-            chosen = skipping.skipped_in_vectors(reads, results, skips)
-        elif not rounding.is_elementwise(node.plan):
-            own = len(node.plan.writes)
-            chosen = skipping.skipped_in_part(function.call, reads, numbers, skips, own)
-        for at in skips.keys() - chosen.keys():
-            chosen[at] = self.choose(skips[at].failed, reads[skips[at].read], results[at])
-        return [chosen.get(at, result) for at, result in enumerate(results)]
 
     def __call__(self, *arguments: Array) -> tuple[Array, ...]:
         program = self.program
@@ -329,7 +299,7 @@ class ProgramFunction:
         backend, settled = client.backend(), _updates_read_later(program) | _residual_sums(program)
         rounds = not dict(program.options).get(EXCESS_PRECISION)
         read = {operand for node in program.nodes for operand in node.operands if rounds}
-        zero, verdicts = cache(rounding.hidden_zero), skipping.Verdicts()
+        zero = cache(rounding.hidden_zero)
         chain = Chain() if program.has_effect else None
         for index, node in enumerate(program.nodes):
             function = self.function_of(node)
@@ -344,13 +314,9 @@ class ProgramFunction:
                 with jax.named_scope(node.plan.name):
                     results, failed = function.call(reads, numbers)
             except Exception as error:
-                raise self.refusal(node, error) from error
+                raise self.refusal(index, error) from error
             if chain and node.plan.has_effect:
                 chain.after(results)
-            if node.plan.checked:
-                verdicts.add(failed)
-            if not program.guards.keys().isdisjoint(node.values):
-                results = self._guarded(node, reads, numbers, results, verdicts)
             for at, (value, result) in enumerate(zip(node.values, results, strict=True)):
                 is_stored = isinstance(result, Part)  # and so rounded, and computed once
                 if (
@@ -361,8 +327,9 @@ class ProgramFunction:
                     result = rounding.rounded(result, zero())
                 is_shared = value in settled and not is_stored
                 values[value] = backend.computed_once(result) if is_shared else result
-            failures += failed
-            self.checks += [Check(index, *meaning) for meaning in function.meanings]
+            if node.plan.checked:
+                failures += failed
+                self.checks += [Check(index, *meaning) for meaning in function.meanings]
         outputs = tuple(self.leave(alone(values[value])) for value in program.outputs)
         if not has_flags(program):
             return outputs

@@ -1,8 +1,10 @@
 """The one place where regions end."""
 
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 from deferfuse.compat.untraced import untraced
 from deferfuse.graph.cuts import FIRST_CHECKPOINT, Cue, Reason
@@ -10,10 +12,14 @@ from deferfuse.graph.region import WORD
 from deferfuse.record import loops
 from deferfuse.record.loops import LAUNCH_WORTH, LONGEST_PERIOD, LONGEST_REGION, PATIENT_LENGTH
 from deferfuse.record.tape import Tape
+from deferfuse.runtime.faults import Fault, Inbox
+from deferfuse.runtime.journal import journal
 from deferfuse.runtime.runtime import runtime
 
 # Pending ops keep the batches that they read alive. This many uploaded bytes end a region.
 MOST_HELD_BYTES = 2**30
+# A forward and backward pass that makes this much is launched apart from the optimizer's step.
+LARGE_STEP_BYTES = 2**25
 
 _CUTS_AT_ONCE = {
     # Cutting where a loop ends lets an outer loop find it in the same phase each time.
@@ -21,6 +27,8 @@ _CUTS_AT_ONCE = {
     Cue.NEW_STEP: Reason.TRAINING_STEP,
     Cue.FULL: Reason.MEMORY,
 }
+_STRICT = Reason.STRICT  # an enum's member is slow to look up
+_LAUNCHED_AT_ONCE = Reason.STRICT, Reason.COLLECTIVE
 
 
 class CutPolicy:
@@ -30,7 +38,10 @@ class CutPolicy:
         """`around` is given each submission to call, by a frontend that must see it through."""
         self._tape, self._take, self._around = tape, tape.cut, around
         tape.most_held_bytes = MOST_HELD_BYTES
-        self.after_strict_op = partial(runtime.submit_op, self._take)
+        self.inbox = Inbox()
+        # The line of the first check that is left to the device, unless a read has waited for it.
+        self._open_check: str | None = None
+        self._examining = threading.RLock()  # keeps another thread from cutting meanwhile
         self._group = b""
         # Regions that followed one another and were ended by their length, or to match such a cut.
         self._history: list[bytes] = []
@@ -62,18 +73,71 @@ class CutPolicy:
         return pending > 0 and recorded == self._step_end
 
     def cut(self, reason: Reason, wait: bool | None = None) -> None:
-        wait = reason.waits if wait is None else wait
+        """It raises if one of this tape's launches is known to have failed."""
+        self.submit(reason, reason.waits if wait is None else wait)
+        if self.inbox.is_urgent:
+            self.raise_fault(at_call=reason in _LAUNCHED_AT_ONCE)
+
+    def submit(self, reason: Reason, wait: bool = True) -> None:
+        """A cut that leaves any fault in the inbox."""
+        if reason in (Reason.READ, Reason.SYNCHRONIZE):
+            self._open_check = None
         reason, self._step_end = Reason.OPTIMIZER_STEP if self._is_due() else reason, -1
         if self._around is None:
-            runtime.submit(self._take, reason, wait)
+            runtime.submit(self._take, self.inbox, reason, wait)
         else:
-            self._around(partial(runtime.submit, self._take, reason, True))
+            self._around(partial(runtime.submit, self._take, self.inbox, reason))
 
     def cut_at(self, place: int, reason: Reason, wait: bool | None = None) -> None:
         """For another thread: end the region where the tape had recorded `place` entries."""
-        take: Callable[..., bool] = self._take
-        wait = reason.waits if wait is None else wait
-        runtime.submit(lambda *arguments: take(*arguments, place), reason, wait)
+        cut: Callable[..., bool] = self._take
+
+        def take(*arguments: object) -> bool:
+            with self._examining:
+                return cut(*arguments, place)
+
+        runtime.submit(take, self.inbox, reason, reason.waits if wait is None else wait)
+
+    def raise_fault(self, otherwise: Fault | None = None, at_call: bool = False) -> NoReturn:
+        """Raise the first fault in the inbox. What has been recorded since must not take effect."""
+        if self.inbox.is_urgent:
+            self.submit(Reason.READ)
+            runtime.confirm(self.inbox)
+        fault = self.inbox.take() or otherwise
+        assert fault is not None
+        raise fault.at_call() if at_call else fault.later()
+
+    def end_backward(self) -> None:
+        """If a large step does not fit, that is raised before a scaler or an optimizer moves on."""
+        if self._tape.made_bytes >= LARGE_STEP_BYTES:
+            self.cut(Reason.BACKWARD)
+            runtime.confirm(self.inbox, only_new=True)
+            if self.inbox.is_urgent:
+                self.raise_fault()
+
+    def expect_check(self, line: str, overwrites: bool) -> None:
+        """The next op has a check that only the device can make. If it also overwrites a tensor,
+        it gets a region of its own, so that the tensor's value is there to be kept."""
+        if overwrites and self._tape.counts()[1]:
+            journal.note_cut(Reason.CHECK, line)
+            self.cut(Reason.CHECK)
+        self._open_check = self._open_check or line
+
+    # The shim calls these.
+
+    @untraced
+    def wait_for_checks(self) -> None:
+        """Before a backward pass, a write in place or a collective, none of which is undone."""
+        if not self._tape.has_open_checks:
+            return
+        if (line := self._open_check) is not None:
+            journal.note_cut(Reason.CHECK, line)
+        if self._tape.has_pending_checks:
+            self.cut(Reason.CHECK)
+        runtime.confirm(self.inbox)
+        self._tape.has_open_checks, self._open_check = False, None
+        if self.inbox.fault is not None:
+            self.raise_fault()
 
     @untraced
     def hand_over(self, place: int) -> None:
@@ -81,25 +145,34 @@ class CutPolicy:
         self.cut_at(place, Reason.THREAD)
 
     @untraced
+    def after_strict_op(self) -> None:
+        runtime.submit(self._take, self.inbox, _STRICT)
+        if self.inbox.is_urgent:
+            self.raise_fault(at_call=True)
+
+    @untraced
     def cut_and_check(self, reason: Reason = Reason.DEBUG) -> None:
-        runtime.submit_and_check(self._take, reason)
+        runtime.submit(self._take, self.inbox, reason)
+        runtime.synchronize(self.inbox)
+        self._open_check = None
+        if self.inbox.fault is not None:
+            self.raise_fault(at_call=True)
 
     @untraced
     def answer(self, cue: int, graph: int, in_autograd: bool) -> None:
         """The tape calls this before an op, which is the compiled `graph` unless that is -1."""
-        with runtime.uninterrupted():
-            if self.cut_if_due():
-                return
-            if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
-                self.cut(reason)
-            elif cue == Cue.CHECKPOINT:
-                self._examine()
-            elif cue == Cue.ARRIVED and self._group:
-                self._cut_and_expect(Reason.REPEAT, self._group)
-            elif cue == Cue.ARRIVED:
-                self._cut_long(Reason.REPEAT)
-            elif cue != Cue.BUNDLE:
-                self.cut(_CUTS_AT_ONCE[Cue(cue)])
+        if self.cut_if_due():
+            return
+        if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
+            self.cut(reason)
+        elif cue == Cue.CHECKPOINT:
+            self._examine()
+        elif cue == Cue.ARRIVED and self._group:
+            self._cut_and_expect(Reason.REPEAT, self._group)
+        elif cue == Cue.ARRIVED:
+            self._cut_long(Reason.REPEAT)
+        elif cue != Cue.BUNDLE:
+            self.cut(_CUTS_AT_ONCE[Cue(cue)])
 
     def _cut_and_expect(self, reason: Reason, tokens: bytes) -> None:
         self.cut(reason)
@@ -114,12 +187,13 @@ class CutPolicy:
         return Reason.LENGTH if ops >= LONGEST_REGION else None
 
     def _examine(self) -> None:
-        tokens = self._tape.tokens()
-        count = len(tokens) // WORD
-        # Another thread may have cut the region since the cue.
-        if count < FIRST_CHECKPOINT:
-            return
-        decision = loops.decide(tokens, lambda: self._tape.peek([])[0])
+        with self._examining:
+            tokens = self._tape.tokens()
+            count = len(tokens) // WORD
+            # Another thread may have cut the region since the cue.
+            if count < FIRST_CHECKPOINT:
+                return
+            decision = loops.decide(tokens, lambda: self._tape.peek([])[0])
         self._group = decision.group
         if decision.lead:
             self._tape.follow(decision.lead, FIRST_CHECKPOINT)

@@ -15,6 +15,7 @@ from deferfuse.liveness.analysis import analyze
 from deferfuse.record import native
 from deferfuse.record.call import Call
 from deferfuse.record.cuts import CutPolicy
+from deferfuse.record.knowledge.tracking import track_plan
 from deferfuse.record.operators import Operator, Values
 from deferfuse.record.planning.planner import CallPlan
 from deferfuse.record.tape import Tape
@@ -29,12 +30,11 @@ _fast_path = cache(config.fast_path)
 
 def _for_the_shim(made: CallPlan) -> Any:
     plan = made.plan
-    flags = plan.random, plan.checked, made.repeatable and _fast_path()
     parts = made.offsets, made.written, made.fresh, made.slots, made.returns
-    reads = [~storage if at in plan.spares else storage for at, storage in enumerate(plan.reads)]
-    answer = native.shim.Plan(plan.id, reads, *parts, *flags)
-    if made.indices is not None:
-        answer.limit_indices(*made.indices)
+    answer = native.shim.Plan(
+        plan.id, plan.reads, *parts, plan.random, made.repeatable and _fast_path()
+    )
+    track_plan(answer, plan)
     return answer
 
 

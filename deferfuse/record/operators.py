@@ -83,6 +83,7 @@ class Operator:
         self.rewrite = registry.REWRITES.get(op)
         # The arguments as the lowering knows them: for a foreach op, those of its element.
         self.parameters = self.arguments
+        self.lowered_op = op if op in registry.LOWERINGS else schemas.functional_form(op)
         if self.foreach and self.outs:
             self.lowering = None
         elif self.lowering is None:
@@ -90,10 +91,9 @@ class Operator:
                 each for each in schemas.element_overloads(op) if each in registry.LOWERINGS
             ]
             if elements:
-                self.lowering, self.parameters = (
-                    registry.LOWERINGS[elements[0]],
-                    schema_of(elements[0]).arguments,
-                )
+                self.lowered_op = elements[0]
+                self.lowering = registry.LOWERINGS[elements[0]]
+                self.parameters = schema_of(elements[0]).arguments
         # Whether a call's plan may hold a matrix product, as any decomposition may.
         self.multiplies = (
             self.lowering is None

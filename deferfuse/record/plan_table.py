@@ -69,8 +69,9 @@ class PlanTable:
     def _add(self, batch: _Batch, signature: bytes | None, entry: Entry) -> None:
         batch.count += 1
         if not isinstance(entry, str):
-            batch.ids.add(entry.plan.id)
-            known_plans[entry.plan.id] = entry.plan
+            for plan in (entry.plan, entry.plan.without_checks()):
+                batch.ids.add(plan.id)
+                known_plans[plan.id] = plan
         if signature is not None:
             batch.entries[signature] = entry
 

@@ -11,16 +11,18 @@ from torch.nn.parameter import is_lazy
 from deferfuse.compat.torch_internals import MKLDNN_LAYOUT, unobserved
 from deferfuse.compat.untraced import untrace_members
 from deferfuse.errors import user_line
+from deferfuse.graph.plan import Plan
 from deferfuse.ops import schemas
 from deferfuse.record import native
 from deferfuse.record.call import STRANGER, Call
 from deferfuse.record.frontend import Answer, Frontend
+from deferfuse.record.knowledge import origins
 from deferfuse.record.operators import Operator, Values, operator_of
 from deferfuse.record.planning.families import may_have_family
 from deferfuse.record.planning.planner import CallPlan, ResizeFirst
 from deferfuse.record.planning.steps import Unplannable
 from deferfuse.record.recorder import Recorder
-from deferfuse.runtime.plans import line_number
+from deferfuse.runtime.plans import known_plans, line_number
 
 _LAYOUTS = (
     torch.strided,
@@ -55,8 +57,7 @@ def _decoders(operator: Operator) -> list[tuple[int, Callable[[int], Any]]]:
 @cache
 def _goes_by_signature(operator: Operator) -> bool:
     """Whether a call's tensors need not be looked at, once its family is known."""
-    hooks = operator.rewrite, operator.spec.accepts, operator.spec.indices
-    return may_have_family(operator) and not any(hooks)
+    return may_have_family(operator) and not (operator.rewrite or operator.spec.accepts)
 
 
 def route(
@@ -91,6 +92,27 @@ def route(
         for place, geometry in resizes:
             frontend.resize(call.tensors()[place], geometry.shape, geometry.strides)
         return None if resizes else frontend.refuse(operator, values, reason)
+
+
+def decide_checks(
+    frontend: Frontend, origin: origins.Origin, overwrites: bool
+) -> tuple[int, list[int]] | None:
+    """None if the host knows that a call's checks pass. Otherwise the id to record, and the
+    user's line for each check that is left to the device."""
+    try:
+        still_open = origins.open_checks(origin)
+    except Exception:
+        frontend.cuts.wait_for_checks()  # the CPU would have stopped at an earlier bad op
+        raise
+    if not still_open:
+        return None
+    if isinstance(meaning := origin.describe()[1], Plan):
+        recorded, lines = meaning, [user_line()]
+    else:
+        recorded, lines = meaning.bundle.checking(still_open), [n.plan.line for n in still_open]
+        known_plans[recorded.id] = recorded
+    frontend.cuts.expect_check(lines[0], overwrites)
+    return recorded.id, [*map(line_number, lines)]
 
 
 def operator_named(name: str, overload: str) -> Operator:

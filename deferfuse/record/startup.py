@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import threading
 import warnings
@@ -60,14 +61,19 @@ def _open() -> None:
 
     modes.global_mode()
     config.fast_path()
-    runtime.start()
     client.device()
+    runtime.start(on_failure=_forget_origins)
     ops.load()
     if client.backend().rounds_products:
         context.report_medium_as_default()
     if native.shim is not None:
         client.backend().take_kernels(native.shim)
         native.shim.start(route, call.LANDMARKS)
+
+
+def _forget_origins(position: int) -> None:
+    if native.shim is not None:
+        native.shim.forget_origins(position)
 
 
 def _hook_into_python() -> None:
@@ -107,6 +113,7 @@ def _hook_into_python() -> None:
 
     os.register_at_fork(after_in_child=abandon)
     register_optimizer_step_post_hook(after_optimizer_step)
+    patches.BACKWARD.replace(_around_backward)
     patches.PROFILER.wrap(follow_profiler)
     follow_profiler(lambda _: None, torch_internals.is_profiling())
     patches.PRINTING.wrap(_format_on_the_host)
@@ -115,6 +122,25 @@ def _hook_into_python() -> None:
     atexit.register(stop)
     # Clients of object stores need executors.
     torch_internals.before_threads_end(publish)
+
+
+def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    from deferfuse.record.frontend import own_frontends
+
+    @functools.wraps(run_engine)
+    @untraced
+    def run(roots: Any, gradients: Any, keeps_graph: bool, *rest: Any, **keywords: Any) -> Any:
+        own = own_frontends() if is_started() else []
+        for frontend in own:
+            frontend.cuts.wait_for_checks()
+        results = run_engine(roots, gradients, keeps_graph, *rest, **keywords)
+        # While a graph is kept, a cut would make a buffer of each activation that it has saved.
+        is_last = keywords.get("accumulate_grad") and not keeps_graph
+        for frontend in own if is_last and not torch_internals.is_in_backward() else ():
+            frontend.cuts.end_backward()
+        return results
+
+    return run
 
 
 def _format_on_the_host(original: Callable[..., str], tensor: torch.Tensor, indent: int) -> str:

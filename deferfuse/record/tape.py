@@ -12,6 +12,11 @@ from deferfuse.runtime.runtime import TakeRegion
 class Tape(Protocol):
     frontend: Any  # asked for plans and cuts. The tape does not keep it alive
     most_held_bytes: int
+    made_bytes: int  # of the tensors that the pending ops make
+    # Whether a check was left to the device. Until that is cleared, the tape calls
+    # `CutPolicy.wait_for_checks` before a write in place.
+    has_open_checks: bool
+    has_pending_checks: bool  # such a check is among the pending ops
 
     @property
     def cut(self) -> TakeRegion:
@@ -27,7 +32,7 @@ class Tape(Protocol):
         """Count bytes that the pending ops will keep alive."""
 
     def attach(self, collective: Any, /) -> None:
-        """Have the pending region launched by `collective`."""
+        """Have `collective` see to the region that the next collective op is recorded in."""
 
     def tokens(self) -> bytes:
         """A word for each pending entry."""

@@ -105,8 +105,9 @@ def build(program: Program) -> Compiled:
     except Exception as error:
         if is_out_of_memory(error) or program.bounds is not None:
             raise
-        plan = program.nodes[_first_refused(program)].plan
-        raise CompileError(f"{plan.name} at {plan.line} could not be compiled: {error}") from error
+        plan = program.nodes[index := _first_refused(program)].plan
+        message = f"{plan.name} at {plan.line} could not be compiled: {error}"
+        raise CompileError(message, index if _compiler_works() else None) from error
 
 
 def compile_smallest(chosen: ChosenOptions = ()) -> None:
@@ -115,7 +116,7 @@ def compile_smallest(chosen: ChosenOptions = ()) -> None:
     Executable.compile(module, compiler.options_with(chosen), [scalar])
 
 
-def compiler_works() -> bool:
+def _compiler_works() -> bool:
     """Whether even the smallest program compiles. If not, no op is to blame for a failure."""
     try:
         compile_smallest()

@@ -52,8 +52,10 @@ class Journal:
         self.fallbacks.clear()
         self.builds.clear()
 
-    def note_cut(self, reason: Reason) -> None:
-        self.cuts[reason, user_line() if len(self.cuts) < _MOST_PLACES else "other lines"] += 1
+    def note_cut(self, reason: Reason, line: str | None = None) -> None:
+        self.cuts[
+            reason, (line or user_line()) if len(self.cuts) < _MOST_PLACES else "other lines"
+        ] += 1
 
     def note_fallback(self, name: str, reason: str) -> None:
         line = user_line() if len(self.all_fallbacks) < _MOST_PLACES else "other lines"

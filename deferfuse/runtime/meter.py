@@ -38,8 +38,16 @@ def size_of(buffer: Buffer) -> int:
     return int(buffer.on_device_size_in_bytes())
 
 
+class MemoryFigures(NamedTuple):
+    used: int
+    peak: int
+    allocated: int
+    freed: int
+    values: int
+
+
 class Meter:
-    """The caller holds the runtime's lock."""
+    """A running count. Threads may disturb it, so figures for the user are counted anew."""
 
     __slots__ = ("allocated", "peak", "sizes", "used", "used_at_reset")
 
@@ -52,8 +60,6 @@ class Meter:
         # Strict mode runs this for each op.
         results, kept, working = footprint
         sizes, used, first = self.sizes, self.used, region.first
-        for identity in region.dropped:
-            used -= sizes.pop(identity, 0)
         if used + working > self.peak:
             self.peak = used + working
         for place, size in results:
@@ -73,6 +79,17 @@ class Meter:
     def release(self, ids: Iterable[int]) -> None:
         for identity in ids:
             self.used -= self.sizes.pop(identity, 0)
+
+    def figures(
+        self, table: Mapping[int, Buffer], reset_peak: bool, reset_totals: bool
+    ) -> MemoryFigures:
+        self.recount(table)
+        if reset_peak:
+            self.peak = self.used
+        if reset_totals:
+            self.allocated, self.used_at_reset = 0, self.used
+        freed = max(0, self.used_at_reset + self.allocated - self.used)
+        return MemoryFigures(self.used, self.peak, self.allocated, freed, len(self.sizes))
 
     def recount(self, table: Mapping[int, Buffer]) -> None:
         """Measure the buffers themselves, since a failure or Ctrl-C can come between the counts."""

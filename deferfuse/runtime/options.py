@@ -5,5 +5,5 @@ from typing import Any
 ChosenOptions = tuple[tuple[str, Any], ...]
 
 
-# What a region that is cut now is compiled with. It changes only under the runtime's lock.
+# What a region that is cut now is compiled with. It changes only under the scheduler's lock.
 chosen: ChosenOptions = ()

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 from deferfuse import config, spans
 from deferfuse.backends import hollow
+from deferfuse.backends.pjrt import client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.cache import memory_maps
 from deferfuse.cache.key import CacheKey
@@ -30,25 +32,30 @@ _KERNELS_PER_NODE = 4
 
 @dataclass
 class Job:
-    """A recipe's executable, which is None if the recipe has nothing to run."""
+    """An executable that is on its way. Recipes with one key share its future."""
 
     recipe: Recipe
-    future: Future[Compiled | None] = field(default_factory=Future)
-    build: Build | None = None
+    build: Build
+    future: Future[Compiled] = field(default_factory=Future)
+    # If no thread of the pool has taken it on: the work, for the first thread that waits.
+    unstarted: list[Callable[[], Compiled]] = field(default_factory=list)
     start: float = field(default_factory=time.monotonic)
 
-    def succeeded(self) -> bool:
-        return self.future.done() and self.future.exception() is None
-
     def wait(self) -> None:
-        if self.build is None:
-            wait([self.future])
-        else:
-            notices.wait_for(self.future, self.build, self.start)
+        with contextlib.suppress(IndexError):
+            obtain = self.unstarted.pop()
+            try:
+                self.future.set_result(obtain())
+            except Exception as error:
+                self.future.set_exception(error)
+            except BaseException:
+                self.unstarted.append(obtain)
+                raise
+        notices.wait_for(self.future, self.build, self.start)
 
 
 class Pool:
-    """`request` and `finish` are called under the runtime's lock."""
+    """`request` and `finish` are called under the scheduler's lock."""
 
     def __init__(self) -> None:
         self.tier1: RecentlyUsed[CacheKey, Compiled] = RecentlyUsed(0)
@@ -61,44 +68,26 @@ class Pool:
         self.tier1.limit = config.tier1_size()
         self.tiers = [] if hollow.is_on() else configured_tiers()
 
-    def owns_this_thread(self) -> bool:
-        return threading.current_thread().name.startswith(_THREAD_NAME)
-
     def request(self, recipe: Recipe) -> Job:
-        job, compiled, running = (
-            Job(recipe),
-            self.tier1.get(recipe.key),
-            self._builds.get(recipe.key),
-        )
-        counters.tier1_hits += compiled is not None or running is not None
-        if compiled is not None or not recipe.program.nodes:
-            job.future.set_result(compiled)
-        elif running is not None:
-            job.future, job.build = running.future, running.build
-        else:
-            job.build = journal.note_build(recipe.key, recipe.graph, recipe.program)
-            self._make_room([job, *self._builds.values()])
-            job.future = self._start(job.build)
-            self._builds[recipe.key] = job
+        """For a key that tier 1 lacks."""
+        if (running := self._builds.get(recipe.key)) is not None:
+            counters.tier1_hits += 1
+            return Job(recipe, running.build, running.future, running.unstarted)
+        job = Job(recipe, journal.note_build(recipe.key, recipe.graph, recipe.program))
+        self._make_room([job, *self._builds.values()])
+        job.unstarted.append(obtain := partial(self._obtain, job.build, bool(self.forbidden)))
+        # The profiler sees no other thread. And the executor closes with the main thread, before
+        # other threads and exit handlers end.
+        if not spans.enabled:
+            with contextlib.suppress(RuntimeError):
+                job.future, job.unstarted = self._threads.submit(obtain), []
+        self._builds[recipe.key] = job
         return job
 
     def _make_room(self, jobs: list[Job]) -> None:
         programs = (job.recipe.program for job in jobs if not job.future.done())
         nodes = sum(len(program.nodes) for program in programs)
         memory_maps.make_room(self.tier1, _KERNELS_PER_NODE * nodes)
-
-    def _start(self, build: Build) -> Future[Compiled | None]:
-        # The profiler sees no other thread. And the executor closes with the main thread, before
-        # other threads and exit handlers end.
-        if not spans.enabled:
-            with contextlib.suppress(RuntimeError):
-                return self._threads.submit(self._obtain, build, bool(self.forbidden))
-        future: Future[Compiled | None] = Future()
-        try:
-            future.set_result(self._obtain(build, bool(self.forbidden)))
-        except Exception as error:
-            future.set_exception(error)
-        return future
 
     def has(self, key: CacheKey) -> bool:
         """Whether the executable is loaded, or on its way."""
@@ -112,14 +101,14 @@ class Pool:
     def jobs(self) -> list[Job]:
         return list(self._builds.values())
 
-    def finish(self, job: Job) -> Compiled | None:
+    def finish(self, job: Job) -> Compiled:
         """Keep what a job that is done has made, or raise its error."""
         key = job.recipe.key
         is_first = key in self._builds and self._builds[key].future is job.future
         if is_first:
             del self._builds[key]
         compiled = job.future.result()
-        if is_first and compiled is not None and job.build is not None:
+        if is_first:
             self.tier1.put(
                 key,
                 compiled,
@@ -130,14 +119,13 @@ class Pool:
 
     def forget(self) -> None:
         """Drop every loaded executable, those that were foreseen included."""
-        wait([job.future for job in self._builds.values()])
         self._builds.clear()
         self.tier1.clear()
 
     def flush(self) -> None:
         """Before exit: let the compiles under way reach the shared tiers."""
         if self.tiers:
-            wait([job.future for job in self.jobs()])
+            wait([job.future for job in self.jobs() if not job.unstarted])
         for tier in self.tiers:
             tier.flush()
 
@@ -182,7 +170,8 @@ class Pool:
                 + (build.cause.cure or "Run the same work once before entering the scope.")
             )
         start = time.perf_counter()
-        compiled = building.build(build.program)
+        with client.backend().compiling():
+            compiled = building.build(build.program)
         build.outcome = "compiled"
         counters.compiles += not hollow.is_on()
         seconds = time.perf_counter() - start

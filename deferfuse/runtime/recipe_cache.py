@@ -9,6 +9,7 @@ from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import ROAMING, SLIDING, Program
 from deferfuse.graph.region import Graph, Region, decode, program_length, unpack
 from deferfuse.liveness.analysis import analyze
+from deferfuse.liveness.donation import safe_donors
 from deferfuse.runtime import options
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, window_of
@@ -116,6 +117,12 @@ class RecipeCache:
     def knows(self, region: Region) -> bool:
         return self.recipes.get((region.fingerprint, options.chosen)) is not None
 
+    def find_lone_op(self, region: Region) -> Recipe | None:
+        """The quick way, for Strict mode: a known op about which there is nothing to decide."""
+        recipe = self.recipes.get((region.fingerprint, options.chosen))
+        is_known = recipe is not None and recipe.is_lone and recipe.offsets == region.offsets
+        return recipe if is_known else None
+
     def find(self, region: Region) -> Recipe:
         name = region.fingerprint, options.chosen
         recipe = self.recipes.get(name)
@@ -142,7 +149,11 @@ class RecipeCache:
         name = pattern, options.chosen
         if (precedent := self._precedents.get(name)) is not None:
             return self._follow(precedent, plans, region, stale)
-        graph = decode(region.fingerprint, known_plans) if stale is None else stale.graph
+        if stale is None:
+            graph = decode(region.fingerprint, known_plans)
+            graph.consumed = safe_donors(graph)
+        else:
+            graph = stale.graph
         family = self._family(region, graph, program_length(graph.nodes), stale)
         program = family.program_for(graph, unpack(region.offsets))
         chosen = program if family.has_settled else size_policy.padded(region, graph, program)

@@ -7,13 +7,15 @@ import numpy as np
 from deferfuse.backends.pjrt.buffers import Buffer, upload
 from deferfuse.cache.key import CacheKey
 from deferfuse.graph.arrays import View
-from deferfuse.graph.failures import origins_of
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import FIRST_INPUT, FLAGS, Graph, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
+from deferfuse.liveness.analysis import ancestors_in
+from deferfuse.liveness.donation import is_light
 from deferfuse.ops.tracing import has_flags
 from deferfuse.runtime.building import key_for, options_key
+from deferfuse.runtime.floor.items import has_items
 from deferfuse.runtime.meter import NOTHING
 from deferfuse.shapes.size_models import Padding
 
@@ -53,19 +55,15 @@ class Recipe:
         self.places = [
             ranks[value] if value in ranks else next(unwanted) for value in program.outputs
         ]
-        self.unwanted = [place for place in self.places if place >= len(ranks)]
         self.places += [FLAGS] * self.has_flags
-        origins = origins_of(graph.nodes)
-        self.updates = not origins.keys().isdisjoint(ranks)
-        # The results that may fail. An update of an input is skipped instead.
-        self.new_places = [
-            rank
-            for value, rank in ranks.items()
-            if origins.get(value, 0) >= 0 or program.has_effect
-        ]
-        # One op, with no check, that takes all the region's inputs and makes all its values.
-        is_alone = len(graph.nodes) == 1 and self.inputs is None
-        self.is_plain = is_alone and not self.has_flags and self.padding is None
+        self.transient = [place for place in self.places if place >= len(ranks)]
+        self.writes = bool(ancestors_in(program.nodes)) or any(
+            each.plan.writes for each in program.nodes
+        )
+        self.is_light = self.writes and is_light(program.nodes, graph.live)
+        self.is_lone = (
+            len(graph.nodes) == 1 and self.padding is None and not has_items(graph.nodes[0].plan)
+        )
         self._gathers = [
             (
                 dtype,

@@ -17,7 +17,16 @@ from jax import Array, lax
 from deferfuse import config
 from deferfuse.backends import paged_attention
 from deferfuse.backends.base import Backend, Options
-from deferfuse.backends.cpu import attention, convolutions, groups, library, lines, products, sums
+from deferfuse.backends.cpu import (
+    attention,
+    convolutions,
+    groups,
+    headroom,
+    library,
+    lines,
+    products,
+    sums,
+)
 from deferfuse.compat import xla_memory
 from deferfuse.compat.jax_internals import (
     hlo,
@@ -115,6 +124,7 @@ class CpuBackend(Backend):
         _rule(lax.cumprod_p, lines.suit_library, partial(lines.running, "cumprod")),
     )
     is_host = True
+    fails_late = True
     sorts_slowly = True
     joins_small_tensors = True
     _onednn_dtypes: Collection[str] = ()
@@ -122,6 +132,7 @@ class CpuBackend(Backend):
     def prepare(self) -> None:
         """Keep freed buffers for the next step. Faulting a result's pages in again can take three
         times as long as computing it, and malloc hands them back or not by chance."""
+        headroom.reserve()
         if not config.is_set("GLIBC_TUNABLES", *_MALLOC_SETTINGS):
             for setting in _MALLOC_SETTINGS.values():
                 ctypes.CDLL(None).mallopt(*setting)
@@ -139,6 +150,9 @@ class CpuBackend(Backend):
         # On Arm it would multiply float32 in bfloat16.
         if shim.has_onednn and platform.machine() == "x86_64":
             self._onednn_dtypes = onednn_dtypes()
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        return headroom.lent()
 
     def give_back_memory(self) -> None:
         xla_memory.release_large_blocks()

@@ -4,6 +4,7 @@ csrc/block.h brings the ops here, and csrc/host_tape.h guards the memory in the 
 """
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -20,8 +21,10 @@ from deferfuse.record import fallbacks, native, startup
 from deferfuse.record.call import Call
 from deferfuse.record.cuts import CutPolicy
 from deferfuse.record.frontend import Answer, Frontend, frontends, own_frontends
+from deferfuse.record.knowledge import origins
 from deferfuse.record.operators import Operator, Values, tensors_in
 from deferfuse.record.planning.planner import CallPlan
+from deferfuse.runtime.faults import Fault
 from deferfuse.runtime.runtime import runtime
 
 _PLAIN_RESULTS = {"device": torch.device("cpu"), "layout": torch.strided, "pin_memory": False}
@@ -42,8 +45,7 @@ class Block(Frontend):
     def __init__(self) -> None:
         super().__init__(native.shim.HostTape.create())
         self.cuts = CutPolicy(self.tape, self._see_through)
-        self._error: Exception | None = None  # until it is raised on the block's own thread
-        self._is_quiet = False
+        self._lock = threading.RLock()  # any thread may need the block's results
 
     def is_on_this_thread(self) -> bool:
         return native.shim.open_tape() is self.tape
@@ -75,54 +77,50 @@ class Block(Frontend):
         return _at_once(repeatable=False)
 
     def _land(self) -> None:
-        """Wait for the last region, and take back what failed. Ctrl-C may have it done twice."""
-        if (region := self.tape.launched) is None:
+        """Wait for the last region. A storage whose value has failed keeps what it held."""
+        if not self.tape.is_launching:
             return
-        if (fault := runtime.finish_or_roll_back(region)) is not None:
-            self._error = self._error or fault.at_read()
-            for key, value in self.tape.stale(None):
-                if value in runtime.failed_values():
-                    self.tape.give_up(key, value)
+        runtime.synchronize(self.cuts.inbox)
+        for key, value in self.tape.stale(None) if runtime.failed_values() else ():
+            if value in runtime.failed_values():
+                self.tape.give_up(key, value)
         self.tape.landed()
-
-    def _report(self) -> None:
-        if self._error is not None and not self._is_quiet:
-            error, self._error = self._error, None
-            raise error
+        # No later read will raise, since every CPU tensor has memory again.
+        self.cuts.inbox.is_urgent = self.cuts.inbox.fault is not None
 
     def _see_through(self, submit: Callable[[], None]) -> None:
-        with runtime.uninterrupted():
+        with self._lock:
             self._land()
             submit()
             self._land()
-            self._report()
 
     def _write_back(self, key: int | None) -> None:
-        runtime.flush()
         for each, value in self.tape.stale(key):
-            try:
-                array = runtime.read(value)
-            except Exception as error:
-                self._error = self._error or error
+            if isinstance(found := runtime.read(value, self.cuts.inbox), Fault):
+                self.cuts.inbox.put(found, is_urgent=True)
                 self.tape.give_up(each, value)
             else:
-                self.tape.fill(each, value, array)
+                self.tape.fill(each, value, found)
 
     def _settle(self, key: int | None, reason: Reason, raises: bool) -> None:
-        with runtime.uninterrupted():
-            was_quiet, self._is_quiet = self._is_quiet, True
-            try:
-                self._land()
-                if key is None or (not self.tape.stale(key) and self.tape.is_in_region(key)):
-                    self.cuts.cut(reason)
-                self._write_back(key)
-            finally:
-                self._is_quiet = was_quiet
+        with self._lock:
+            self._land()
+            if key is not None and self._fill_from_host(key):
+                return
+            if key is None or (not self.tape.stale(key) and self.tape.is_in_region(key)):
+                self.cuts.submit(reason)
+            self._write_back(key)
             if key is None:
                 self.tape.forget_settled()
                 runtime.release(self.tape.collect)
-            if raises:
-                self._report()
+        if raises and self.cuts.inbox.is_urgent:
+            self.cuts.raise_fault()
+
+    def _fill_from_host(self, key: int) -> bool:
+        if (known := origins.known_elements(self.tape.source_of(key))) is None:
+            return False
+        self.tape.fill(key, 0, known.copy())
+        return True
 
     # The shim calls these, on any thread.
 
@@ -132,9 +130,6 @@ class Block(Frontend):
 
     def settle_all(self, raises: bool) -> None:
         self._settle(None, Reason.READ, raises and self.is_on_this_thread())
-
-    def cut_for_an_error(self) -> None:
-        self.cuts.cut(Reason.READ)
 
     def close(self) -> None:
         self._settle(None, Reason.BLOCK_EXIT, raises=True)

@@ -5,6 +5,7 @@ blocking read. No thread is needed, since PjRt sends the bytes to the host by it
 """
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class _Copy:
 
 class PendingDownloads:
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self.unfinished: deque[_Copy] = deque()
         self._last_copy: dict[int, _Copy] = {}  # that each guarded tensor waits for, by its `id`
         self._finishing = self._is_harmless = False
@@ -76,7 +78,7 @@ class PendingDownloads:
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """The ops in this scope touch no element of a copy's target."""
-        with runtime.uninterrupted():
+        with self.lock:
             earlier, self._is_harmless = self._is_harmless, True
             try:
                 yield
@@ -84,7 +86,7 @@ class PendingDownloads:
                 self._is_harmless = earlier
 
     def before_op(self) -> None:
-        with runtime.uninterrupted():
+        with self.lock:
             while self.unfinished and not (self._is_harmless or self._finishing):
                 earlier, self._error = self._error, None
                 try:
@@ -94,7 +96,7 @@ class PendingDownloads:
                 self._error = earlier
 
     def expect(self, target: torch.Tensor, value: int, complete: Callable[[], None]) -> None:
-        """The caller is uninterrupted."""
+        """The caller holds the lock."""
         self.unfinished.append(_Copy(target, value, complete, []))
         native.shim.await_download(target)
         self.guard(target)
@@ -118,7 +120,7 @@ class PendingDownloads:
             raise error
         if not self.unfinished:
             return
-        with runtime.uninterrupted(), unobserved():
+        with self.lock, unobserved():
             # Each copy ends in a blocking read, which comes back here.
             if self._finishing:
                 return
@@ -130,7 +132,7 @@ class PendingDownloads:
                 self._finishing = False
 
     def finish_ready(self) -> None:
-        """Free what can be freed without waiting. The caller is uninterrupted."""
+        """Free what can be freed without waiting. The caller holds the lock."""
         for copy in list(self.unfinished):
             if not runtime.is_ready(copy.value) and len(self.unfinished) < _MOST_UNFINISHED:
                 return

@@ -26,9 +26,6 @@ def query(mark: Mark) -> bool:
     if not runtime.has_reached(mark, partial(_cut, mark)):
         return False
     if downloads.any_through(mark.region):
-        # Finishing a copy is a read, and a read launches the whole queue first.
-        if not runtime.try_to_flush():
-            return False
         downloads.finish(through=mark.region)
     return True
 

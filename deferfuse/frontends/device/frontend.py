@@ -15,7 +15,6 @@ from deferfuse.frontends.device import (
     fallback,
     operators,
     optimizer_state,
-    skipped_steps,
     sparse,
     storages,
     threads,
@@ -139,12 +138,14 @@ class DeviceFrontend(Frontend):
 
 
 def synchronize(raises: bool = True) -> None:
+    own = threads.own_cuts()
     threads.cut_every_thread(Reason.SYNCHRONIZE)
-    runtime.synchronize()
+    runtime.synchronize(own.inbox)
     downloads.finish()
     collect()
-    if raises:
-        runtime.raise_unreported()
+    own.take_orphaned_faults()
+    if raises and own.inbox.fault is not None:
+        own.raise_fault()
 
 
 def _run_backward_here() -> None:
@@ -168,7 +169,6 @@ def activate() -> None:
     addresses.stand_in()
     operators.chunk_losses_as_on_the_cpu()
     register_optimizer_step_pre_hook(optimizer_state.before_step)
-    skipped_steps.install()
     let_autocast_through()
     whole, autocast = operators.whole_ops(DIRECT), operators.autocast_ops()
     native.shim.activate_device(whole, autocast)

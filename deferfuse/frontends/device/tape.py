@@ -8,6 +8,7 @@ from deferfuse.config import DEVICE_NAME
 from deferfuse.graph.arrays import ArrayType, extent
 from deferfuse.ops.dtypes import array_type
 from deferfuse.record import native
+from deferfuse.record.knowledge.facts import Facts
 from deferfuse.record.planning.planner import described
 from deferfuse.runtime.runtime import runtime
 
@@ -28,8 +29,8 @@ def value_of(tensor: torch.Tensor) -> int | None:
     return int(value) if pending < 0 else None
 
 
-def assign(tensor: torch.Tensor, kind: ArrayType, value: int) -> None:
-    tape.assign(tensor, described(kind), value)
+def assign(tensor: torch.Tensor, kind: ArrayType, value: int, facts: Facts | None = None) -> None:
+    tape.assign(tensor, described(kind), value, facts)
 
 
 def collect() -> None:

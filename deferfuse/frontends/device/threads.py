@@ -12,7 +12,7 @@ from deferfuse.record.cuts import CutPolicy
 from deferfuse.runtime.runtime import runtime
 
 # A thread that records nothing for this many polls is taken to be idle. A poll needs the GIL and
-# the runtime, so unlike a span of time it stretches while that thread is waiting for them too.
+# the queue, so unlike a span of time it stretches while that thread is waiting for them too.
 _MOST_POLLS = 256
 _POLL_SECONDS = 2e-4
 
@@ -31,7 +31,23 @@ class ThreadCuts(CutPolicy):
         """What the last thread left would make the new one's first region unlike any other."""
         self.ends_own_regions, self.patience = False, _MOST_POLLS
         if self.tape.counts()[1]:
-            self.cut(Reason.THREAD)
+            self.cut_at(self.tape.counts()[0], Reason.THREAD)
+        # Its values stay failed. Only the loss of an update must still be told to someone.
+        if self.tape.has_open_checks:
+            runtime.confirm(self.inbox)
+            self.tape.has_open_checks = False
+        if not self.inbox.is_urgent:
+            self.inbox.take()
+
+    def take_orphaned_faults(self) -> None:
+        """A thread that has ended cannot be told that its updates were lost."""
+        for other in _every_thread:
+            if (
+                other.inbox.is_urgent
+                and not other.tape.is_claimed
+                and (fault := other.inbox.take())
+            ):
+                self.inbox.put(fault, is_urgent=True)
 
     def cut(self, reason: Reason, wait: bool | None = None) -> None:
         self.ends_own_regions |= reason is not Reason.THREAD
@@ -48,8 +64,8 @@ class ThreadCuts(CutPolicy):
         """Give a busy thread the time to cut at `place` or later, where it always does."""
         seen, polls = place, 0
         while self.ends_own_regions and self.tape.is_claimed:
-            with runtime.uninterrupted():
-                recorded, pending = self.tape.counts()
+            runtime.flush()
+            recorded, pending = self.tape.counts()
             if recorded - pending >= place:
                 return
             seen, polls = recorded, polls + 1 if recorded == seen else 0

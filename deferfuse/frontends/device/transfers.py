@@ -9,12 +9,23 @@ from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.compat.torch_internals import is_all_zeros, viewed_by
 from deferfuse.frontends.device.downloads import Downloading, downloads
-from deferfuse.frontends.device.tape import DEVICE, assign, base_of, check_bounds, collect, value_of
+from deferfuse.frontends.device.tape import (
+    DEVICE,
+    assign,
+    base_of,
+    check_bounds,
+    collect,
+    tape,
+    value_of,
+)
 from deferfuse.frontends.device.threads import cut_writer_of, own_cuts
 from deferfuse.graph.arrays import ArrayType, dense_order
 from deferfuse.graph.cuts import Reason
 from deferfuse.ops.dtypes import BYTE, FROM_TORCH, TO_TORCH
 from deferfuse.record import host_memory, native
+from deferfuse.record.knowledge import origins
+from deferfuse.record.knowledge.facts import Facts
+from deferfuse.runtime.faults import Fault
 from deferfuse.runtime.runtime import runtime
 
 _MOST_NUMPY_AXES = 64
@@ -28,20 +39,51 @@ def store(tensor: torch.Tensor, array: np.ndarray, blocks: bool = True) -> None:
     own.frontend.cuts.cut_if_due()
     own.hold(array.nbytes)
     collect()
-    assign(tensor, ArrayType(array.shape, array.dtype), runtime.upload(array, blocks))
+    kind = ArrayType(array.shape, array.dtype)
+    facts = None if hollow.is_on() and not hollow.keeps(kind) else Facts.of_upload(array)
+    assign(tensor, kind, runtime.upload(array, blocks), facts)
+
+
+def _may_be_known(tensor: torch.Tensor) -> bool:
+    origin = None if tensor.is_floating_point() else tape.source_of(tensor)[0]
+    return origin is not None and bool(origin.has_data)
+
+
+def _known_on_host(tensor: torch.Tensor) -> np.ndarray | None:
+    """A value that the device has ready is read from there, so that the host computes nothing."""
+    if not _may_be_known(tensor) or runtime.is_ready(value_of(tensor) or 0):
+        return None
+    array = origins.known_elements(tape.source_of(tensor))
+    return None if array is None else array.reshape(base_of(tensor).shape)
+
+
+def _from_device(tensor: torch.Tensor, reason: Reason) -> np.ndarray:
+    own, found = own_cuts(), None
+    if not _may_be_known(tensor):
+        own.cut_if_due()
+    while found is None:
+        if (value := value_of(tensor)) is None:
+            cut_writer_of(tensor, reason)
+        elif value:
+            found = runtime.read(value, own.inbox)
+            assert found is not None or value_of(tensor) != value
+        else:
+            found = np.zeros((base := base_of(tensor)).shape, base.dtype)
+    if isinstance(found, Fault):
+        own.raise_fault(found)
+    return found
 
 
 def fetch(tensor: torch.Tensor, reason: Reason = Reason.READ) -> np.ndarray:
     """The value of the tensor's whole storage. It may be a view of the device's memory."""
     downloads.finish()
-    with runtime.uninterrupted():
-        own_cuts().cut_if_due()
-        while (value := value_of(tensor)) is None:
-            cut_writer_of(tensor, reason)
-        if value:
-            return runtime.read(value)
-    base = base_of(tensor)
-    return np.zeros(base.shape, base.dtype)
+    own = own_cuts()
+    if (array := _known_on_host(tensor)) is None:
+        array = _from_device(tensor, reason)
+    own.take_orphaned_faults()
+    if own.inbox.is_urgent:
+        own.raise_fault()
+    return array
 
 
 def _is_laid_out_like(source: torch.Tensor, target: torch.Tensor) -> bool:
@@ -127,14 +169,15 @@ def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 def _is_at_hand(tensor: torch.Tensor) -> bool:
     is_near = client.backend().is_host or base_of(tensor).nbytes <= _SMALL_BYTES
-    return is_near and runtime.is_ready(value_of(tensor) or 0)
+    is_ready = runtime.is_ready(value_of(tensor) or 0)
+    return (is_near and is_ready) or _known_on_host(tensor) is not None
 
 
 def start_download(target: torch.Tensor, source: torch.Tensor) -> None:
     """`target.copy_(source, non_blocking=True)` for a CPU target."""
     if not _may_arrive_later(target, source):
         return download(target, source)
-    with runtime.uninterrupted():
+    with downloads.lock:
         downloads.finish_ready()
         if not downloads.unfinished and _is_at_hand(source):
             return download(target, source)

@@ -17,9 +17,10 @@ from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Bundle, Node
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.record import host_memory, native
+from deferfuse.record.knowledge.tracking import track_bundle
 from deferfuse.record.planning.planner import described
 from deferfuse.record.planning.steps import Unplannable
-from deferfuse.runtime.plans import known_plans, line_number
+from deferfuse.runtime.plans import known_plans
 
 Tensors = Sequence[torch.Tensor]
 
@@ -170,7 +171,7 @@ def bundle_up(
     wiring = [(node.plan.id, node.operands, node.plan.replaces, node.plan.line) for node in nodes]
     declared = [(each.lengths[0], each.bound) for each in nodes[0].declared]
     outputs.bundle = bundle = Bundle(fingerprint((wiring, declared)), nodes, len(reads))
-    known_plans[bundle.id] = bundle
+    known_plans.update((each.id, each) for each in (bundle, bundle.checking(())))
     fresh = [
         (described(base), *layout, base.nbytes)
         for base, layout in zip(
@@ -185,14 +186,15 @@ def bundle_up(
         fresh,
         capture.slots,
         [(-1, True, range(len(fresh)))],
-        # Its draws are among its slots, and its checks' lines are known.
-        *(False, False, config.fast_path()),
+        False,  # its draws are among its slots
+        config.fast_path(),
     )
     plan.bundle(
         *(number, nodes[-1].values.stop),
         *(source, len(nodes), bundle.weight),
         [*map(value_of, stored)],
         [shift for _, shift in capture.offsets],
-        [line_number(node.plan.line) for node in nodes if node.plan.checked],
     )
+    integers = (each for each in stored if capture.base_of(each).dtype.kind in "biu")
+    track_bundle(plan, bundle, map(value_of, integers))
     return plan, outputs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import Selection, checked
 from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 
@@ -44,12 +44,28 @@ def _select(array: Array, indices: list[Array | None], require: Require) -> Sele
     return Selection.of_slices(array.shape, safe)
 
 
+def _indices_fit(call: Arguments) -> ranges.Verdict:
+    indices = [each for each in call["indices"] if each is not None]
+    is_masked = indices[0].dtype in (dtypes.BOOL, dtypes.BYTE)
+    if is_masked or ("values" in call and any(each.size == 0 for each in indices)):
+        return True
+    pairs = zip(call["indices"], call["self"].shape, strict=False)
+    return ranges.all_of(each.lies_in(-size, size - 1) for each, size in pairs if each is not None)
+
+
+def _put_values(call: Arguments) -> ranges.Range | None:
+    return None if call["accumulate"] else ranges.copies("self", "values")(call)
+
+
 @lowering(
     aten.index.Tensor,
     aten._unsafe_index.Tensor,
     accepts=_has_no_mask,
     shapes=Shapes.COPIED,
     pads=True,
+    checks=_indices_fit,
+    on_host=True,
+    range=ranges.copies("self"),
 )
 def index(array: Array, indices: list[Array | None], *, require: Require) -> Array:
     return _select(array, indices, require).read(array)
@@ -72,6 +88,9 @@ def _put_under_mask(array: Array, axis: int, mask: Array, values: Array, accumul
     accepts=_needs_no_count,
     shapes=Shapes.COPIED,
     pads=True,
+    checks=_indices_fit,
+    on_host=True,
+    range=_put_values,
 )
 def index_put(
     array: Array,

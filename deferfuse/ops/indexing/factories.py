@@ -8,16 +8,37 @@ import torch
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.dtypes import FLOAT64, INT32
 from deferfuse.ops.pointwise.division import divide
-from deferfuse.ops.registry import Shapes, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Shapes, aten, lowering, rewrite
 from deferfuse.ops.sizes import as_number, is_symbolic
 
 _BOUNDS = frozenset({"start", "end", "step"})
 
 
-@lowering(aten.arange.default, static=_BOUNDS, shape_only={"end"}, shapes=Shapes.CHEAP, pads=True)
+def _steps_on_host(call: Arguments) -> torch.Tensor:
+    start, step = call.get("start", 0), call.get("step", 1)
+    dtype = torch.int64 if call["result"].dtype.kind in "iu" else torch.float64
+    counts = torch.arange(call["result"].size, dtype=dtype, device="cpu")
+    return counts * step + start if dtype.is_floating_point else counts * int(step) + int(start)
+
+
+def _steps(call: Arguments) -> ranges.Range:
+    first, step = int(call.get("start", 0)), int(call.get("step", 1))
+    ends = first, first + step * (call["result"].size - 1)
+    return ranges.between(min(ends), max(ends))
+
+
+@lowering(
+    aten.arange.default,
+    static=_BOUNDS,
+    shape_only={"end"},
+    shapes=Shapes.CHEAP,
+    pads=True,
+    on_host=_steps_on_host,
+    range=_steps,
+)
 def count_up(end: None, *, result: ArrayType) -> Array:
     return lax.iota(dtypes.computation_dtype(result.dtype), result.size)
 
@@ -31,6 +52,8 @@ def count_up(end: None, *, result: ArrayType) -> Array:
     shape_only={"end"},
     shapes=Shapes.CHEAP,
     pads=True,
+    on_host=_steps_on_host,
+    range=_steps,
 )
 def progression(start: Any, end: None, *, step: Any = 1, result: ArrayType) -> Array:
     moves = isinstance(start, Array) or isinstance(step, Array)
@@ -90,7 +113,7 @@ def logspace(start: Array, end: Array, steps: None, base: float, *, result: Arra
     return jnp.power(jnp.asarray(base, computed), _evenly_spaced(first, last, result.size))
 
 
-@lowering(aten.eye, shapes=Shapes.CHEAP, pads=True)
+@lowering(aten.eye, shapes=Shapes.CHEAP, pads=True, on_host=True)
 def eye(*sizes: int, result: ArrayType) -> Array:
     rows, columns = (lax.broadcasted_iota(INT32, result.shape, axis) for axis in (0, 1))
     return rows == columns
@@ -108,13 +131,13 @@ def _diagonal_columns(rows: int, columns: int, offset: Any) -> Array:
     return jnp.clip(lax.iota(INT32, rows) + dtypes.cast(nearest, INT32), 0, as_number(columns))
 
 
-@lowering(aten.tril_indices, sizes={"row", "col"}, positions={"offset"}, pads=True)
+@lowering(aten.tril_indices, sizes={"row", "col"}, positions={"offset"}, pads=True, on_host=True)
 def lower_triangle_indices(rows: int, columns: int, offset: Any, *, result: ArrayType) -> Array:
     lengths = _diagonal_columns(rows, columns, offset + 1)
     return _row_runs(jnp.zeros_like(lengths), lengths, result.shape[1])
 
 
-@lowering(aten.triu_indices, sizes={"row", "col"}, positions={"offset"}, pads=True)
+@lowering(aten.triu_indices, sizes={"row", "col"}, positions={"offset"}, pads=True, on_host=True)
 def upper_triangle_indices(rows: int, columns: int, offset: Any, *, result: ArrayType) -> Array:
     firsts = _diagonal_columns(rows, columns, offset)
     return _row_runs(firsts, as_number(columns) - firsts, result.shape[1])

@@ -7,7 +7,7 @@ import torch
 from jax import Array, lax
 
 from deferfuse.graph.arrays import Sizes
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import Selection, index_dtype, positions_along, rows_of
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.reductions.searching import insertion_points
@@ -48,7 +48,22 @@ COORDINATES = define(
 )
 
 
-@lowering(COORDINATES, shapes=Shapes.META, pads=True)
+def _coordinates_on_host(call: Arguments) -> torch.Tensor:
+    return torch.from_numpy(call["self"].data).nonzero().t()
+
+
+def _coordinate_ranges(call: Arguments) -> ranges.Range:
+    rows = tuple(ranges.between(0, size - 1) for size in call["self"].shape)
+    return ranges.Range(ranges.union(rows).spans, parts=rows)
+
+
+@lowering(
+    COORDINATES,
+    shapes=Shapes.META,
+    pads=True,
+    on_host=_coordinates_on_host,
+    range=_coordinate_ranges,
+)
 def coordinates(array: Array, count: int) -> Array:
     """`nonzero`, transposed, once its count has been read."""
     return jnp.stack(_coordinates(_first_true(array, count)[0], array.shape))
@@ -63,7 +78,19 @@ def nonzero_static(array: Array, *, size: int, fill_value: int) -> Array:
     return jnp.where(exists[:, None], found, fill_value)
 
 
-@lowering(aten.masked_scatter, shapes=Shapes.COPIED, pads=True)
+def _source_suffices(call: Arguments) -> ranges.Verdict:
+    mask, supply, size = call["mask"], call["source"].size, call["result"].size
+    return supply >= size or mask.satisfies(lambda each: each.sum() * (size // mask.size) <= supply)
+
+
+@lowering(
+    aten.masked_scatter,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=_source_suffices,
+    on_host=True,
+    range=ranges.copies("self", "source"),
+)
 def masked_scatter(array: Array, mask: Array, source: Array, *, require: Require) -> Array:
     array, mask = jnp.broadcast_arrays(array, mask)
     counts = _running_count(mask)
@@ -84,7 +111,22 @@ def _has_output_size(arguments: Arguments) -> bool:
     return arguments["output_size"] is not None
 
 
-@lowering(aten.repeat_interleave.Tensor, accepts=_has_output_size, shapes=Shapes.META, pads=True)
+def _repeats_add_up(call: Arguments) -> ranges.Verdict:
+    verdict: ranges.Verdict = call["repeats"].satisfies(
+        lambda each: (each >= 0).all() and each.sum() == call["output_size"]
+    )
+    return verdict
+
+
+@lowering(
+    aten.repeat_interleave.Tensor,
+    accepts=_has_output_size,
+    shapes=Shapes.META,
+    pads=True,
+    checks=_repeats_add_up,
+    on_host=True,
+    range=lambda call: ranges.between(0, call["repeats"].size - 1),
+)
 def repeated_positions(repeats: Array, *, output_size: int, require: Require) -> Array:
     require(repeats >= 0, RuntimeError, "got a negative number of repeats")
     message = "got repeats that do not add up to its output_size"

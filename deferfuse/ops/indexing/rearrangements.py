@@ -6,27 +6,34 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import Selection, index_dtype, positions_along
 from deferfuse.ops.pointwise import long_division
 from deferfuse.ops.registry import Shapes, aten, lowering
 from deferfuse.ops.sizes import axis_of, fitted
 
 
-@lowering(aten.cat, shapes=Shapes.CHEAP, pads=True)
+@lowering(aten.cat, shapes=Shapes.CHEAP, pads=True, on_host=True, range=ranges.copies("tensors"))
 def cat(arrays: list[Array], dim: int, *, result: ArrayType) -> Array:
     # A tensor of shape (0,) may be joined to tensors of any shape.
     parts = [dtypes.cast(each, result.dtype) for each in arrays if each.size]
     return fitted(jnp.concatenate(parts, dim), result.shape)
 
 
-@lowering(aten.stack, aten._stack, shapes=Shapes.CHEAP, pads=True)
+@lowering(
+    aten.stack,
+    aten._stack,
+    shapes=Shapes.CHEAP,
+    pads=True,
+    on_host=True,
+    range=ranges.copies("tensors"),
+)
 def stack(arrays: list[Array], dim: int, *, result: ArrayType) -> Array:
     parts = [dtypes.cast(each, result.dtype) for each in arrays]
     return fitted(jnp.stack(parts, dim), result.shape)
 
 
-@lowering(aten.flip, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.flip, shapes=Shapes.COPIED, pads=True, on_host=True, range=ranges.copies("self"))
 def flip(array: Array, dims: list[int]) -> Array:
     return lax.rev(array, [axis_of(array, dim) for dim in dims]) if array.ndim else array
 
@@ -41,7 +48,14 @@ def _rolled(array: Array, axis: int, shift: Array) -> Array:
     return lax.dynamic_slice_in_dim(twice, start, size, axis, allow_negative_indices=False)
 
 
-@lowering(aten.roll, unrounded={"shifts"}, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.roll,
+    unrounded={"shifts"},
+    shapes=Shapes.COPIED,
+    pads=True,
+    on_host=True,
+    range=ranges.copies("self"),
+)
 def roll(array: Array, shifts: list[Array], dims: list[int]) -> Array:
     if not dims or not array.ndim:
         return _rolled(array.ravel(), 0, shifts[0])
@@ -50,7 +64,7 @@ def roll(array: Array, shifts: list[Array], dims: list[int]) -> Array:
     return array
 
 
-@lowering(aten.repeat, shapes=Shapes.CHEAP, pads=True)
+@lowering(aten.repeat, shapes=Shapes.CHEAP, pads=True, on_host=True, range=ranges.copies("self"))
 def repeat(array: Array, repeats: list[int], *, result: ArrayType) -> Array:
     return fitted(jnp.tile(array, repeats), result.shape)
 
@@ -63,12 +77,12 @@ def _diagonal_numbers(array: Array) -> Array:
 _triangle = partial(lowering, unrounded={"diagonal"}, shapes=Shapes.COPIED, pads=True)
 
 
-@_triangle(aten.tril)
+@_triangle(aten.tril, on_host=True, range=ranges.copies("self", otherwise=0))
 def tril(array: Array, diagonal: Array | int) -> Array:
     return jnp.where(_diagonal_numbers(array) <= diagonal, array, jnp.zeros((), array.dtype))
 
 
-@_triangle(aten.triu)
+@_triangle(aten.triu, on_host=True, range=ranges.copies("self", otherwise=0))
 def triu(array: Array, diagonal: Array | int) -> Array:
     return jnp.where(_diagonal_numbers(array) >= diagonal, array, jnp.zeros((), array.dtype))
 

@@ -9,11 +9,11 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import Selection, checked
 from deferfuse.ops.pointwise.division import divide
 from deferfuse.ops.pointwise.long_division import floored_by_counts
-from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 from deferfuse.ops.sizes import axis_of
 
 _MANY = 2**14  # elements, from which a rewrite repays its trip through Python
@@ -50,7 +50,7 @@ def _reduce_into(
     return (divide if dtypes.is_inexact(array.dtype) else floored_by_counts)(reduced, counts)
 
 
-@lowering(aten.scatter_reduce, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.scatter_reduce, shapes=Shapes.COPIED, pads=True, checks=ranges.indexes_along_dim)
 def scatter_reduce(
     array: Array,
     dim: int,
@@ -73,7 +73,18 @@ def scatter_reduce(
     return _reduce_into(array, selection, source, reduction, include_self)
 
 
-@lowering(aten.scatter, shapes=Shapes.COPIED, pads=True)
+def _scattered(call: Arguments) -> ranges.Range | None:
+    return None if call.get("reduce") else ranges.copies("self", "src", "value")(call)
+
+
+@lowering(
+    aten.scatter,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=ranges.indexes_along_dim,
+    on_host=True,
+    range=_scattered,
+)
 def scatter(
     array: Array,
     dim: int,
@@ -86,7 +97,9 @@ def scatter(
     return scatter_reduce(array, dim, index, source, reduce, include_self=True, require=require)
 
 
-@lowering(aten.scatter_add, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.scatter_add, shapes=Shapes.COPIED, pads=True, checks=ranges.indexes_along_dim, on_host=True
+)
 def scatter_add(array: Array, dim: int, index: Array, source: Array, *, require: Require) -> Array:
     return scatter(array, dim, index, source, reduce="add", require=require)
 
@@ -128,7 +141,14 @@ def _slices(
     return array, Selection.of_slices(array.shape, {axis: index})
 
 
-@lowering(aten.index_add, special={"alpha": (1,)}, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.index_add,
+    special={"alpha": (1,)},
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=ranges.indexes_along_dim,
+    on_host=True,
+)
 def index_add(
     array: Array, dim: int, index: Array, source: Array, *, alpha: Array | int, require: Require
 ) -> Array:
@@ -142,7 +162,7 @@ def index_add(
     return slices.add(array, source)
 
 
-@lowering(aten.index_reduce, pads=True)
+@lowering(aten.index_reduce, pads=True, checks=ranges.indexes_along_dim)
 def index_reduce(
     array: Array,
     dim: int,
@@ -157,19 +177,33 @@ def index_reduce(
     return _reduce_into(array, slices, source, reduction, include_self)
 
 
-@lowering(aten.index_copy, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.index_copy,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=ranges.indexes_along_dim,
+    on_host=True,
+    range=ranges.copies("self", "source"),
+)
 def index_copy(array: Array, dim: int, index: Array, source: Array, *, require: Require) -> Array:
     array, slices = _slices(array, dim, index, require)
     return slices.write(array, source)
 
 
-@lowering(aten.index_fill, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.index_fill,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=ranges.indexes_from_either_end,
+    on_host=True,
+    range=ranges.copies("self", "value"),
+)
 def index_fill(array: Array, dim: int, index: Array, value: Array, *, require: Require) -> Array:
     array, slices = _slices(array, dim, index, require, wraps=True)
     return slices.write(array, value)
 
 
-@lowering(aten.put, pads=True)
+@lowering(aten.put, pads=True, checks=ranges.indexes_from_either_end)
 def put(array: Array, index: Array, source: Array, accumulate: bool, *, require: Require) -> Array:
     array, elements = _slices(array.ravel(), 0, index, require, wraps=True)
     return (elements.add if accumulate else elements.write)(array, source.ravel())

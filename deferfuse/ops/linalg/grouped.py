@@ -1,14 +1,17 @@
 """Products of groups of rows, each with its own matrix, as in a mixture of experts."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from deferfuse.ops import ranges
 from deferfuse.ops.dtypes import INT32, computation_dtype
 from deferfuse.ops.linalg.matmul import matrix_product
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 
 # PyTorch's op wants strides that are multiples of 16 bytes, and `torch.tpu.ops` takes any.
 RAGGED_DOT = define(
@@ -41,7 +44,24 @@ def _by_rows(
     return jnp.where(lax.broadcasted_iota(INT32, product.shape, 0) < ends[-1], product, 0)
 
 
-@lowering(aten._grouped_mm, shapes=Shapes.UNREAD, pads=True, rereads=True)
+def _offsets_rise(call: Arguments) -> ranges.Verdict:
+    """The CPU does not check them, so only the device can refuse them."""
+    ends, left, right = call["offs"], call["self"], call["mat2"]
+    if ends is None:
+        return True
+    is_cut_short = left.ndim == right.ndim == 2 and left.shape[1] != right.shape[0]
+    limit = min(left.shape[1], right.shape[0]) if is_cut_short else math.inf
+    rise = ends.range.rises if ends.data is None else (np.diff(ends.data) >= 0).all()
+    return (rise and ends.lies_in(0, limit)) or None
+
+
+def _sizes_fit(call: Arguments) -> ranges.Verdict:
+    left, right, sizes = (each for each in call.values() if isinstance(each, ranges.Operand))
+    rows = (left if right.ndim == 3 else right).shape[0]
+    return sizes.satisfies(lambda each: (each >= 0).all() and each.sum() <= rows) or None
+
+
+@lowering(aten._grouped_mm, shapes=Shapes.UNREAD, pads=True, rereads=True, checks=_offsets_rise)
 def grouped_product(
     left: Array,
     right: Array,
@@ -76,7 +96,7 @@ def grouped_product(
     return _ragged(left.T, right, within(right.shape[0]), (0, 0), precision)
 
 
-@lowering(RAGGED_DOT, shapes=Shapes.META, pads=True, rereads=True)
+@lowering(RAGGED_DOT, shapes=Shapes.META, pads=True, rereads=True, checks=_sizes_fit)
 def ragged_dot(
     left: Array,
     right: Array,

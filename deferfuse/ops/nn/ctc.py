@@ -9,15 +9,17 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 from torch import Tensor
 
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import ranges
 from deferfuse.ops.dtypes import INT32, cast
 from deferfuse.ops.nn.losses import checked_labels
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 from deferfuse.ops.sizes import fitted
 
 Lengths = Sequence[int] | Tensor
@@ -81,7 +83,16 @@ class _Lattice:
         self.loss = -jax.nn.logsumexp(ends, 1)
 
 
-@lowering(_FORWARD, shapes=Shapes.META, pads=True)
+def _targets_fit(call: Arguments) -> ranges.Verdict:
+    """The CPU does not check them, so only the device can refuse one."""
+    targets, lengths, classes = call["targets"], call["lengths"].data, call["scores"].shape[2]
+    if targets.data is None or lengths is None:
+        return targets.lies_in(0, classes - 1) or None
+    counted = targets.data[np.arange(targets.shape[1]) < lengths[1][:, None]]
+    return bool(((counted >= 0) & (counted < classes)).all()) or None
+
+
+@lowering(_FORWARD, shapes=Shapes.META, pads=True, checks=_targets_fit)
 def ctc_loss(
     scores: Array,
     targets: Array,
@@ -96,7 +107,7 @@ def ctc_loss(
     return lattice.loss, fitted(paths, results[1].shape)
 
 
-@lowering(_BACKWARD, shapes=Shapes.META, pads=True)
+@lowering(_BACKWARD, shapes=Shapes.META, pads=True, checks=_targets_fit)
 def ctc_loss_backward(
     gradient: Array,
     scores: Array,

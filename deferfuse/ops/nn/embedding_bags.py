@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import (
     Selection,
     checked,
@@ -19,7 +20,7 @@ from deferfuse.ops.indexing.selections import (
 from deferfuse.ops.nn.embeddings import embedding_backward
 from deferfuse.ops.pointwise.division import divide
 from deferfuse.ops.reductions.searching import insertion_points
-from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -53,7 +54,16 @@ def _largest(rows: Array, index: Array, bags: Array, count: int) -> tuple[Array,
     return jnp.where(filled, maxima, 0), jnp.where(filled, rows_of(index, winners), 0)
 
 
-@lowering(aten._embedding_bag, aten._embedding_bag_forward_only, pads=True)
+def _bags_fit(call: Arguments) -> ranges.Verdict:
+    indices = call["indices"]
+    are_ordered = call["offsets"].satisfies(
+        lambda each: (each[:1] == 0).all() and (np.diff(each, append=indices.size) >= 0).all()
+    )
+    # The CPU's kernel trusts the offsets in between, so it must not be asked about those.
+    return indices.lies_in(0, call["weight"].shape[0] - 1) if are_ordered else None
+
+
+@lowering(aten._embedding_bag, aten._embedding_bag_forward_only, pads=True, checks=_bags_fit)
 def embedding_bag(
     table: Array,
     index: Array,

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import (
     Selection,
     checked,
@@ -18,9 +18,11 @@ from deferfuse.ops.registry import Require, Shapes, aten, lowering
 @lowering(
     aten.embedding,
     static={"padding_idx"},
-    indices=lambda call: ("indices", len(call["weight"]), 0),
+    checks=lambda call: call["indices"].lies_in(0, call["weight"].shape[0] - 1),
     shapes=Shapes.COPIED,
     pads=True,
+    on_host=True,
+    range=ranges.copies("weight"),
 )
 def embedding(
     table: Array, index: Array, padding: int, by_frequency: bool, sparse: bool, *, require: Require
@@ -47,7 +49,12 @@ def embedding_backward(
     return sum_into_rows(rows, index, gradient)
 
 
-@lowering(aten.embedding_renorm, runtime={"max_norm"}, pads=True)
+@lowering(
+    aten.embedding_renorm,
+    runtime={"max_norm"},
+    pads=True,
+    checks=lambda call: call["indices"].lies_in(-(rows := call["self"].shape[0]), rows - 1),
+)
 def embedding_renorm(
     table: Array, index: Array, limit: Array, order: float, *, require: Require
 ) -> Array:

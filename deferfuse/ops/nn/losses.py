@@ -1,10 +1,13 @@
 """Losses over class labels, and losses that compare two tensors element by element."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import ranges
 from deferfuse.ops.dtypes import INT32, INT64, cast, widen
 from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 from deferfuse.ops.sizes import element_count
@@ -58,14 +61,16 @@ def _label_weights(weight: Array | None, labels: Array, like: Array) -> Array:
     return widen(weight).ravel().at[labels].get(mode="promise_in_bounds")
 
 
-def _label_range(call: Arguments) -> tuple[str, int, int]:
-    return "target", call["self"].shape[_class_axis(call["self"])], call["ignore_index"]
+def _labels_fit(call: Arguments) -> ranges.Verdict:
+    classes = call["self"].shape[_class_axis(call["self"])]
+    verdict: ranges.Verdict = call["target"].lies_in(0, classes - 1, call["ignore_index"])
+    return verdict
 
 
 @lowering(
     aten.nll_loss_forward,
     aten.nll_loss2d_forward,
-    indices=_label_range,
+    checks=_labels_fit,
     shapes=Shapes.COPIED,
     pads=True,
 )
@@ -98,6 +103,7 @@ def nll_loss(
     shape_only={"self"},
     shapes=Shapes.COPIED | Shapes.UNCHECKED,
     pads=True,
+    checks=_labels_fit,
 )
 def nll_loss_backward(
     gradient: Array,
@@ -201,7 +207,11 @@ def _margin_terms(
     return jnp.where((excess > 0) & ~is_label, excess, 0), is_label, factors
 
 
-@lowering(aten.multi_margin_loss, static={"p"}, pads=True)
+def _targets_from(lowest: int) -> Callable[[Arguments], ranges.Verdict]:
+    return lambda call: call["target"].lies_in(lowest, (call["self"].shape or (1,))[-1] - 1)
+
+
+@lowering(aten.multi_margin_loss, static={"p"}, pads=True, checks=_targets_from(0))
 def multi_margin_loss(
     scores: Array,
     target: Array,
@@ -216,7 +226,13 @@ def multi_margin_loss(
     return reduced(jnp.sum(excess ** int(power) * factors, 1), reduction)
 
 
-@lowering(aten.multi_margin_loss_backward, static={"p"}, shapes=Shapes.UNCHECKED, pads=True)
+@lowering(
+    aten.multi_margin_loss_backward,
+    static={"p"},
+    shapes=Shapes.UNCHECKED,
+    pads=True,
+    checks=_targets_from(0),
+)
 def multi_margin_loss_backward(
     gradient: Array,
     scores: Array,
@@ -252,7 +268,7 @@ def _multilabel_losses(rows: Array, counts: Array) -> Array:
     return total / element_count(rows, [1])
 
 
-@lowering(aten.multilabel_margin_loss_forward, pads=True)
+@lowering(aten.multilabel_margin_loss_forward, pads=True, checks=_targets_from(-1))
 def multilabel_margin_loss(
     scores: Array, target: Array, reduction: int, *, require: Require
 ) -> tuple[Array, Array]:
@@ -266,6 +282,7 @@ def multilabel_margin_loss(
     shape_only={"is_target"},
     shapes=Shapes.UNCHECKED,
     pads=True,
+    checks=_targets_from(-1),
 )
 def multilabel_margin_loss_backward(
     gradient: Array,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType, Sizes
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import positions_along
 from deferfuse.ops.nn.resampling import along, take
 from deferfuse.ops.registry import Shapes, aten, lowering
@@ -30,7 +30,13 @@ def _sources(before: Any, count: int) -> Array:
 
 
 @lowering(
-    aten.constant_pad_nd, positions={"pad"}, special={"value": (0,)}, shapes=Shapes.CHEAP, pads=True
+    aten.constant_pad_nd,
+    positions={"pad"},
+    special={"value": (0,)},
+    shapes=Shapes.CHEAP,
+    pads=True,
+    on_host=True,
+    range=lambda call: ranges.union([call["self"].range, ranges.range_of(call["value"])]),
 )
 def constant_pad(
     array: Array, padding: list[Any], value: Array | float, *, result: ArrayType

@@ -375,7 +375,13 @@ def irregular_max_pool_backward(rank: int, gradient: Array, source: ArrayType, *
     return _scattered(widen(gradient), rest[-1], source.shape[-rank:], accumulate=True)
 
 
-@lowering(aten.max_unpool2d, aten.max_unpool3d, shapes=Shapes.CHEAP, pads=True)
+@lowering(
+    aten.max_unpool2d,
+    aten.max_unpool3d,
+    shapes=Shapes.CHEAP,
+    pads=True,
+    checks=lambda call: call["indices"].lies_in(0, math.prod(call["output_size"]) - 1),
+)
 def max_unpool(
     source: Array, indices: Array, sizes: list[int], *window: list[int], require: Require
 ) -> Array:

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
-from deferfuse.ops.registry import PLAIN_EXPONENTS, aten, elementwise
+from deferfuse.ops import dtypes, ranges
+from deferfuse.ops.registry import PLAIN_EXPONENTS, Arguments, aten, elementwise
 
 # The default, an int, costs no multiplication. A learning rate that passes 1.0 compiles nothing.
 _DEFAULT_ALPHA = {"alpha": (1,)}
@@ -18,22 +18,41 @@ def _scaled(array: Array, alpha: Array | int) -> Array:
     return array if isinstance(alpha, int) else array * alpha
 
 
-@elementwise(aten.add, special=_DEFAULT_ALPHA, accumulates=True)
+@elementwise(
+    aten.add,
+    special=_DEFAULT_ALPHA,
+    accumulates=True,
+    range=ranges.at_corners(
+        lambda left, right, alpha: left + alpha * right, "self", "other", "alpha"
+    ),
+)
 def add(left: Array, right: Array, *, alpha: Array | int) -> Array:
     return left + _scaled(right, alpha)
 
 
-@elementwise(aten.sub, special=_DEFAULT_ALPHA)
+@elementwise(
+    aten.sub,
+    special=_DEFAULT_ALPHA,
+    range=ranges.at_corners(
+        lambda left, right, alpha: left - alpha * right, "self", "other", "alpha"
+    ),
+)
 def subtract(left: Array, right: Array, *, alpha: Array | int) -> Array:
     return left - _scaled(right, alpha)
 
 
-@elementwise(aten.rsub, special=_DEFAULT_ALPHA)
+@elementwise(
+    aten.rsub,
+    special=_DEFAULT_ALPHA,
+    range=ranges.at_corners(
+        lambda left, right, alpha: right - alpha * left, "self", "other", "alpha"
+    ),
+)
 def subtract_from(left: Array, right: Array, *, alpha: Array | int) -> Array:
     return right - _scaled(left, alpha)
 
 
-@elementwise(aten.mul)
+@elementwise(aten.mul, range=ranges.at_corners(lambda left, right: left * right, "self", "other"))
 def multiply(left: Array, right: Array) -> Array:
     return left * right
 
@@ -56,12 +75,17 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(near_start, start, end) + step * (end - start)
 
 
-@elementwise(aten.neg)
+@elementwise(aten.neg, range=ranges.at_corners(lambda each: -each, "self"))
 def negate(array: Array) -> Array:
     return -array
 
 
-@elementwise(aten.abs)
+def _magnitudes(call: Arguments) -> ranges.Range:
+    given = call["self"].range
+    return ranges.between(max(0, given.low, -given.high), max(given.high, -given.low))
+
+
+@elementwise(aten.abs, range=_magnitudes)
 def absolute(array: Array) -> Array:
     return jnp.abs(array)
 

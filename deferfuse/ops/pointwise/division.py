@@ -4,14 +4,46 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.pointwise import long_division
-from deferfuse.ops.registry import Require, aten, elementwise
+from deferfuse.ops.registry import Arguments, Require, aten, elementwise
 
 
 def _require_divisor(divisor: Array, require: Require) -> None:
     if not dtypes.is_inexact(divisor.dtype):
         require(divisor != 0, RuntimeError, "divided an integer by zero (ZeroDivisionError)")
+
+
+def _divides(call: Arguments) -> ranges.Verdict:
+    divisor = call["other"]
+    operands = (divisor.dtype, call["self"].dtype)
+    if call.get("rounding_mode", "") is None or any(map(dtypes.is_inexact, operands)):
+        return True
+    # A wider number may become 0 in the dtype of the result.
+    limits = ranges.any_of(call["result"].dtype)
+    if divisor.lies_in(1, limits.high) or divisor.lies_in(limits.low, -1):
+        return True
+    verdict: ranges.Verdict = divisor.satisfies(lambda each: each.astype(call["result"].dtype) != 0)
+    return verdict
+
+
+def _quotients(call: Arguments) -> ranges.Range | None:
+    mode = call.get("rounding_mode", "floor")
+    if call["other"].range.low <= 0 or (mode != "floor" and call["self"].range.low < 0):
+        return None
+    return ranges.at_corners(lambda left, right: left // right, "self", "other")(call)
+
+
+def _remainders(call: Arguments) -> ranges.Range | None:
+    dividend, divisor = call["self"].range, call["other"].range
+    if divisor.low <= 0:
+        return None
+    is_smaller = 0 <= dividend.low <= dividend.high < divisor.high
+    return ranges.between(0, dividend.high if is_smaller else divisor.high - 1)
+
+
+def _truncated_remainders(call: Arguments) -> ranges.Range | None:
+    return _remainders(call) if call["self"].range.low >= 0 else None
 
 
 def _overshoots(remainder: Array, divisor: Array) -> Array:
@@ -41,13 +73,19 @@ def divide(left: Array, right: Array) -> Array:
     return left / jnp.where(left != left, left, right)
 
 
-@elementwise(aten.floor_divide)
+@elementwise(aten.floor_divide, checks=_divides, range=_quotients)
 def floor_divide(left: Array, right: Array, *, require: Require) -> Array:
     _require_divisor(right, require)
     return _floored_quotient(left, right)
 
 
-@elementwise(aten.div.Tensor_mode, aten.div.Scalar_mode, promotion="compare")
+@elementwise(
+    aten.div.Tensor_mode,
+    aten.div.Scalar_mode,
+    promotion="compare",
+    checks=_divides,
+    range=_quotients,
+)
 def divide_and_round(
     left: Array, right: Array, *, rounding_mode: str | None, result: ArrayType, require: Require
 ) -> Array:
@@ -66,13 +104,13 @@ def divide_and_round(
     return _truncate(quotient if right.size == 1 else dtypes.cast(quotient, result.dtype))
 
 
-@elementwise(aten.fmod, promotion="compare")
+@elementwise(aten.fmod, promotion="compare", checks=_divides, range=_truncated_remainders)
 def fmod(left: Array, right: Array, *, require: Require) -> Array:
     _require_divisor(right, require)
     return long_division.remainder(left, right)
 
 
-@elementwise(aten.remainder, promotion="compare")
+@elementwise(aten.remainder, promotion="compare", checks=_divides, range=_remainders)
 def remainder(left: Array, right: Array, *, require: Require) -> Array:
     truncated = fmod(left, right, require=require)
     return jnp.where(_overshoots(truncated, right), truncated + right, truncated)

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from deferfuse.ops.registry import aten, elementwise
+from deferfuse.ops import ranges
+from deferfuse.ops.registry import Arguments, aten, elementwise
 
 
 @elementwise(aten.logical_not, promotion="compare")
@@ -31,7 +32,12 @@ def bitwise_not(array: Array) -> Array:
     return ~array
 
 
-@elementwise(aten.bitwise_and)
+def _masked(call: Arguments) -> ranges.Range | None:
+    masks = [each.high for each in (call["self"].range, call["other"].range) if each.low >= 0]
+    return ranges.between(0, min(masks)) if masks else None
+
+
+@elementwise(aten.bitwise_and, range=_masked)
 def bitwise_and(left: Array, right: Array) -> Array:
     return left & right
 

@@ -47,7 +47,11 @@ def fake_quantize_if_enabled(
     return jnp.where(enabled, values, dtypes.widen(array)), inside | ~enabled
 
 
-@lowering(aten.fake_quantize_per_channel_affine_cachemask, accepts=_has_integer_zero_point)
+@lowering(
+    aten.fake_quantize_per_channel_affine_cachemask,
+    accepts=_has_integer_zero_point,
+    checks=lambda call: call["zero_point"].lies_in(call["quant_min"], call["quant_max"]),
+)
 def fake_quantize_channels(
     array: Array,
     scale: Array,

@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
 from deferfuse.graph.arrays import ArrayType, Sizes
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.random import random_bits
 from deferfuse.ops.random.random_bits import DOUBLE_WORD, WORD
-from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 
 _TARGET = {"self"}
 
@@ -43,7 +43,14 @@ def _wrapped(values: Array, low: Array, high: Array, dtype: np.dtype) -> Array:
     return jnp.where(values >= high, low, values)
 
 
-@lowering(aten.uniform, runtime={"from", "to"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.uniform,
+    runtime={"from", "to"},
+    shape_only=_TARGET,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=lambda call: call["to"].satisfies(lambda high: call["from"].data <= high),
+)
 def uniform(target: ArrayType, low: Array, high: Array, *, seed: Array, require: Require) -> Array:
     require(low <= high, RuntimeError, "expects to return a [from, to) range, but found from > to")
 
@@ -91,6 +98,7 @@ def normal_around(mean: Array, deviation: Array, *, seed: Array, result: ArrayTy
     runtime={"mean"},
     shapes=Shapes.COPIED,
     pads=True,
+    checks=lambda call: call["std"].lies_in(0, math.inf),
 )
 def normal(
     mean: Array, deviation: Array, *, seed: Array, result: ArrayType, require: Require
@@ -134,7 +142,13 @@ def fill_bernoulli(target: ArrayType, probability: Array, *, seed: Array) -> Arr
     return _trials(probability, target.shape, seed)
 
 
-@lowering(aten.bernoulli.Tensor, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.bernoulli.Tensor,
+    shape_only=_TARGET,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=lambda call: call["p"].lies_in(0, 1),
+)
 def fill_bernoulli_each(
     target: ArrayType, probability: Array, *, seed: Array, require: Require
 ) -> Array:
@@ -144,7 +158,12 @@ def fill_bernoulli_each(
     return _trials(probability, target.shape, seed)
 
 
-@lowering(aten.bernoulli.default, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.bernoulli.default,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=lambda call: call["self"].lies_in(0, 1),
+)
 def bernoulli(probability: Array, *, seed: Array, result: ArrayType, require: Require) -> Array:
     return fill_bernoulli_each(result, probability, seed=seed, require=require)
 
@@ -198,12 +217,26 @@ def _largest_whole(dtype: np.dtype) -> int:
     return 1 if dtype == dtypes.BOOL else int(np.iinfo(dtype).max)
 
 
+def _bounds_are_ordered(call: Arguments) -> ranges.Verdict:
+    low, high = call["from"], call["to"]
+    if high is None or (high.dtype == dtypes.INT32 and high.data == np.iinfo(np.int32).min):
+        return True
+    return bool(low.data < high.data)
+
+
+def _drawn_integers(call: Arguments) -> ranges.Range | None:
+    low, high = (ranges.range_of(call.get(name) or 0).low for name in ("from", "to"))
+    return ranges.between(low, high - 1) if call["to"] is not None and low < high else None
+
+
 @lowering(
     getattr(aten.random, "from"),
     runtime={"from", "to"},
     shape_only=_TARGET,
     shapes=Shapes.COPIED,
     pads=True,
+    checks=_bounds_are_ordered,
+    range=_drawn_integers,
 )
 def integers_between(
     target: ArrayType, low: Array, high: Array | None, *, seed: Array, require: Require
@@ -226,7 +259,14 @@ def _integers(target: ArrayType, low: Array, high: Array | None, seed: Array) ->
     return low + random_bits.below(seed, target.shape, high - low)
 
 
-@lowering(aten.random.to, runtime={"to"}, shape_only=_TARGET, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.random.to,
+    runtime={"to"},
+    shape_only=_TARGET,
+    shapes=Shapes.COPIED,
+    pads=True,
+    range=_drawn_integers,
+)
 def integers_below(target: ArrayType, high: Array, *, seed: Array) -> Array:
     return _integers(target, jnp.zeros_like(high), high, seed)
 
@@ -236,7 +276,7 @@ def integers(target: ArrayType, *, seed: Array) -> Array:
     return _integers(target, jnp.zeros((), _float_for(target.dtype)), None, seed)
 
 
-@lowering(aten.randperm, pads=True)
+@lowering(aten.randperm, pads=True, range=lambda call: ranges.between(0, call["n"] - 1))
 def permutation(count: int, *, seed: Array) -> Array:
     # With 32-bit keys, ties would keep some of a data set's examples in their order.
     positions = lax.iota(np.int32 if count < 2**31 else np.int64, count)

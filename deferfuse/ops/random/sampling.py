@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.scipy.special import xlog1py, xlogy
 
 from deferfuse.graph.arrays import Sizes
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.random import random_bits
 from deferfuse.ops.reductions.searching import insertion_points
 from deferfuse.ops.reductions.sorting import largest_positions
-from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 
 # Each attempt succeeds three times in four, so only a parameter that is not finite gets this far.
 _MOST_ATTEMPTS = 64
@@ -167,7 +167,7 @@ def _count_by_rejection(
     return _first_accepted(propose, center, seed)
 
 
-@lowering(aten.poisson, pads=True)
+@lowering(aten.poisson, pads=True, checks=lambda call: call["self"].lies_in(0, np.inf))
 def poisson(rate: Array, *, seed: Array, require: Require) -> Array:
     require(rate >= 0, RuntimeError, "got an invalid Poisson rate, expected it to be non-negative")
     rate = dtypes.widen(rate)
@@ -230,7 +230,20 @@ def _with_replacement(weights: Array, shape: Sizes, seed: Array) -> Array:
     return jnp.minimum(found, weights.shape[1] - 1)
 
 
-@lowering(aten.multinomial, shapes=Shapes.COPIED, pads=True)
+def _are_weights(call: Arguments) -> ranges.Verdict:
+    verdict: ranges.Verdict = call["self"].satisfies(
+        lambda each: ((each >= 0) & (each < np.inf)).all() and each.any(-1).all()
+    )
+    return verdict
+
+
+@lowering(
+    aten.multinomial,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=_are_weights,
+    range=lambda call: ranges.between(0, call["self"].shape[-1] - 1),
+)
 def multinomial(
     weights: Array, count: int, replacement: bool, *, seed: Array, require: Require
 ) -> Array:

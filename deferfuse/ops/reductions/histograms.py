@@ -8,14 +8,14 @@ import torch
 from jax import Array
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.factories import linspace
 from deferfuse.ops.indexing.selections import index_dtype, occurrences, sum_into_rows
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.pointwise.division import divide
 from deferfuse.ops.reductions.extrema import amax, amin
 from deferfuse.ops.reductions.searching import insertion_points
-from deferfuse.ops.registry import Require, Shapes, aten, lowering, rewrite
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering, rewrite
 
 Pair = tuple[Array, Array]
 
@@ -26,7 +26,11 @@ OCCURRENCES = define(
 )
 
 
-@lowering(OCCURRENCES, shapes=Shapes.META, pads=True)
+def _counts(call: Arguments) -> ranges.Range:
+    return ranges.between(0, call["self"].size)
+
+
+@lowering(OCCURRENCES, shapes=Shapes.META, pads=True, range=_counts)
 def count_occurrences(array: Array, count: int) -> Array:
     """`bincount`, once the range of its values has been read and checked."""
     return occurrences(count, array)
@@ -45,7 +49,13 @@ def _usable_range(low: Array, high: Array, margin: float, require: Require) -> P
     return jnp.where(low == high, low - margin, low), jnp.where(low == high, high + margin, high)
 
 
-@lowering(aten.histc, sizes={"bins"}, pads=True)
+def _has_usable_range(call: Arguments) -> ranges.Verdict:
+    """With equal bounds the range is that of the data, which may not be finite."""
+    low, high = (call[name].range.low for name in ("min", "max"))
+    return None if low == high else -math.inf < low < high < math.inf
+
+
+@lowering(aten.histc, sizes={"bins"}, pads=True, checks=_has_usable_range, range=_counts)
 def histc(array: Array, bins: int, low: Array, high: Array, *, require: Require) -> Array:
     values = dtypes.widen(array).ravel()
     if values.size:

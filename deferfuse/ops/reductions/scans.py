@@ -9,21 +9,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType, Sizes
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import elements_along, positions_along
 from deferfuse.ops.reductions.sums import accumulable
-from deferfuse.ops.registry import Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Shapes, aten, lowering
 from deferfuse.ops.sizes import axis_of, is_symbolic
 
 Pair = tuple[Array, Array]
 
 
-@lowering(aten.cumsum, shapes=Shapes.COPIED, pads=True)
+def _running_sums(call: Arguments) -> ranges.Range:
+    given, count = call["self"].range, ranges.length_along(call)
+    sums = min(given.low, given.low * count), max(given.high, given.high * count)
+    return ranges.Range((sums,), rises=given.low >= 0)
+
+
+@lowering(aten.cumsum, shapes=Shapes.COPIED, pads=True, on_host=True, range=_running_sums)
 def cumsum(array: Array, dim: int, *, result: ArrayType) -> Array:
     return lax.cumsum(jnp.atleast_1d(accumulable(array, result)), axis_of(array, dim))
 
 
-@lowering(aten.cumprod, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.cumprod, shapes=Shapes.COPIED, pads=True, on_host=True)
 def cumprod(array: Array, dim: int, *, result: ArrayType) -> Array:
     return lax.cumprod(jnp.atleast_1d(accumulable(array, result)), axis_of(array, dim))
 
@@ -66,11 +72,11 @@ def _running_best(beats: Callable[[Array, Array], Array], array: Array, dim: int
     return best
 
 
-@lowering(aten.cummax, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.cummax, shapes=Shapes.COPIED, pads=True, range=ranges.values_and_positions)
 def cummax(array: Array, dim: int) -> Pair:
     return _running_best(lax.ge, array, dim)
 
 
-@lowering(aten.cummin, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.cummin, shapes=Shapes.COPIED, pads=True, range=ranges.values_and_positions)
 def cummin(array: Array, dim: int) -> Pair:
     return _running_best(lax.le, array, dim)

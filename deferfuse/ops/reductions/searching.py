@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import checked, elements_along, index_dtype, rows_of
-from deferfuse.ops.registry import Require, Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, aten, lowering
 from deferfuse.ops.sizes import is_at_most, is_symbolic
 
 # Up to this many candidates, comparing with each is cheaper than sorting them.
@@ -35,7 +35,18 @@ def insertion_points(sequences: Array, values: Array, right: bool) -> Array:
     return points
 
 
-@lowering(aten.searchsorted, shapes=Shapes.COPIED, pads=True)
+def _sorter_fits(call: Arguments) -> ranges.Verdict:
+    sorter, length = call["sorter"], call["sorted_sequence"].shape[-1]
+    return sorter is None or sorter.lies_in(0, length - 1)
+
+
+@lowering(
+    aten.searchsorted,
+    shapes=Shapes.COPIED,
+    pads=True,
+    checks=_sorter_fits,
+    range=lambda call: ranges.between(0, call["sorted_sequence"].shape[-1]),
+)
 def searchsorted(
     sequences: Array,
     values: Array,
@@ -52,7 +63,12 @@ def searchsorted(
     return bucketize(values, sequences, out_int32=out_int32, right=right or side == "right")
 
 
-@lowering(aten.bucketize, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.bucketize,
+    shapes=Shapes.COPIED,
+    pads=True,
+    range=lambda call: ranges.between(0, call["boundaries"].size),
+)
 def bucketize(values: Array, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
     if values.ndim:
         common = dtypes.promote_pair(boundaries.dtype, values.dtype)
@@ -61,7 +77,7 @@ def bucketize(values: Array, boundaries: Array, *, out_int32: bool, right: bool)
     return insertion_points(dtypes.cast(boundaries, common), dtypes.cast(values, common), right)
 
 
-@lowering(aten.isin, promotion="compare", pads=True)
+@lowering(aten.isin, promotion="compare", pads=True, on_host=True)
 def isin(elements: Array, candidates: Array, *, assume_unique: bool, invert: bool) -> Array:
     candidates = candidates.ravel()
     if is_at_most(candidates.size, _MOST_COMPARED):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.scatters import SCATTERS, identity_of
 from deferfuse.ops.indexing.selections import Selection, elements_along, positions_along
 from deferfuse.ops.pointwise.division import divide
@@ -72,7 +72,23 @@ def _is_well_formed(arguments: Arguments) -> bool:
     )
 
 
-@lowering(aten.segment_reduce, accepts=_is_well_formed, shapes=Shapes.META, pads=True)
+def _lengths_add_up(call: Arguments) -> ranges.Verdict:
+    lengths, size = call["lengths"], call["data"].shape[call["axis"]]
+    if call["offsets"] is not None or lengths is None or call["unsafe"]:
+        return True
+    verdict: ranges.Verdict = lengths.satisfies(
+        lambda each: (each >= 0).all() and (each.sum(-1) == size).all()
+    )
+    return verdict
+
+
+@lowering(
+    aten.segment_reduce,
+    accepts=_is_well_formed,
+    shapes=Shapes.META,
+    pads=True,
+    checks=_lengths_add_up,
+)
 def segment_reduce(
     data: Array,
     reduction: str,

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.scatters import identity_of
 from deferfuse.ops.indexing.selections import elements_along, index_dtype, positions_along
 from deferfuse.ops.registry import Shapes, aten, lowering
@@ -20,7 +20,7 @@ def _ascending(array: Array, axis: int) -> Pair:
     return lax.sort_key_val(array, positions_along(array.shape, axis), axis, is_stable=True)
 
 
-@lowering(aten.sort.default, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.sort.default, shapes=Shapes.COPIED, pads=True, range=ranges.values_and_positions)
 def sort(array: Array, dim: int, descending: bool) -> Pair:
     array, axis = jnp.atleast_1d(array), axis_of(array, dim)
     if not descending:
@@ -29,7 +29,7 @@ def sort(array: Array, dim: int, descending: bool) -> Pair:
     return lax.rev(values, [axis]), array.shape[axis] - 1 - lax.rev(order, [axis])
 
 
-@lowering(aten.sort.stable, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.sort.stable, shapes=Shapes.COPIED, pads=True, range=ranges.values_and_positions)
 def stable_sort(array: Array, *, stable: bool | None, dim: int, descending: bool) -> Pair:
     return sort(array, dim, descending)
 
@@ -48,7 +48,7 @@ def largest_positions(keys: Array, count: int) -> Array:
     return lax.top_k(keys, count)[1]
 
 
-@lowering(aten.topk, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.topk, shapes=Shapes.COPIED, pads=True, range=ranges.values_and_positions)
 def topk(array: Array, count: int, dim: int, largest: bool, ordered: bool) -> Pair:
     array, axis = jnp.atleast_1d(array), axis_of(array, dim)
     keys = dtypes.widen(jnp.moveaxis(array, axis, -1))
@@ -66,7 +66,7 @@ def _at_rank(ordered: Pair, axis: int, rank: Array) -> Pair:
     return elements_along(ordered[0], axis, rank), elements_along(ordered[1], axis, rank)
 
 
-@lowering(aten.kthvalue, positions={"k"}, pads=True)
+@lowering(aten.kthvalue, positions={"k"}, pads=True, range=ranges.values_and_positions)
 def kthvalue(array: Array, rank: int | Array, dim: int, keepdim: bool) -> Pair:
     axis = axis_of(array, dim)
     values, order = (
@@ -96,17 +96,17 @@ def _middle_of_all(array: Array, skips_nans: bool) -> Array:
     return jnp.asarray(jnp.iinfo(array.dtype).min if array.dtype.itemsize >= 4 else 0, array.dtype)
 
 
-@lowering(aten.median, pads=True)
+@lowering(aten.median, pads=True, range=ranges.values_and_positions)
 def median(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
     return _middle_of_all(array, False) if dim is None else _middle(array, dim, False)
 
 
-@lowering(aten.nanmedian, pads=True)
+@lowering(aten.nanmedian, pads=True, range=ranges.values_and_positions)
 def nanmedian(array: Array, dim: int | None = None, keepdim: bool = False) -> Array | Pair:
     return _middle_of_all(array, True) if dim is None else _middle(array, dim, True)
 
 
-@lowering(aten.mode, pads=True)
+@lowering(aten.mode, pads=True, range=ranges.values_and_positions)
 def mode(array: Array, dim: int, keepdim: bool) -> Pair:
     axis = axis_of(array, dim)
     ordered = _ascending(array, axis)

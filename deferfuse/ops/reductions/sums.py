@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import dtypes
+from deferfuse.ops import dtypes, ranges
 from deferfuse.ops.indexing.selections import index_dtype
 from deferfuse.ops.linalg.solvers import diagonal_of
 from deferfuse.ops.pointwise.division import divide
-from deferfuse.ops.registry import Shapes, aten, lowering
+from deferfuse.ops.registry import Arguments, Shapes, aten, lowering
 from deferfuse.ops.sizes import axis_of, element_count
 
 Dims = Sequence[int] | int | None
@@ -39,7 +39,17 @@ def squared_magnitude(array: Array) -> Array:
     return lax.square(array)
 
 
-@lowering(aten.sum, shapes=Shapes.COPIED, pads=True)
+def _terms(call: Arguments) -> int:
+    """The count of elements that each result is made of."""
+    return int(call["self"].size // call["result"].size)
+
+
+def _sums(call: Arguments) -> ranges.Range:
+    given, count = call["self"].range, _terms(call)
+    return ranges.between(given.low * count, given.high * count) if count else ranges.between(0, 0)
+
+
+@lowering(aten.sum, shapes=Shapes.COPIED, pads=True, on_host=True, range=_sums)
 def total(array: Array, dims: Dims = None, keepdim: bool = False, *, result: ArrayType) -> Array:
     array = accumulable(array, result)
     return jnp.sum(array, reduced_axes(array, dims), array.dtype)
@@ -55,7 +65,7 @@ def trace(matrix: Array, *, result: ArrayType) -> Array:
     return total(diagonal_of(matrix), result=result)
 
 
-@lowering(aten.prod, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.prod, shapes=Shapes.COPIED, pads=True, on_host=True)
 def product(array: Array, dim: Dims = None, keepdim: bool = False, *, result: ArrayType) -> Array:
     array = accumulable(array, result)
     return jnp.prod(array, reduced_axes(array, dim), array.dtype)
@@ -118,17 +128,23 @@ def _tested_axes(array: Array, dims: Dims) -> tuple[int, ...]:
     return () if dims == [] else reduced_axes(array, dims)
 
 
-@lowering(aten.any, aten._is_any_true, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.any, aten._is_any_true, shapes=Shapes.COPIED, pads=True, on_host=True)
 def any_true(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(dtypes.cast(array, dtypes.BOOL), _tested_axes(array, dims))
 
 
-@lowering(aten.all, aten._is_all_true, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.all, aten._is_all_true, shapes=Shapes.COPIED, pads=True, on_host=True)
 def all_true(array: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return jnp.all(dtypes.cast(array, dtypes.BOOL), _tested_axes(array, dims))
 
 
-@lowering(aten.count_nonzero, shapes=Shapes.COPIED, pads=True)
+@lowering(
+    aten.count_nonzero,
+    shapes=Shapes.COPIED,
+    pads=True,
+    on_host=True,
+    range=lambda call: ranges.between(0, _terms(call)),
+)
 def count_nonzero(array: Array, dims: Dims) -> Array:
     counter = index_dtype(array.size)
     return jnp.sum(dtypes.cast(array, dtypes.BOOL), reduced_axes(array, dims), counter)

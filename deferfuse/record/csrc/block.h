@@ -45,13 +45,6 @@ inline at::Tensor copy_of(const at::Tensor& tensor) {
   return copy;
 }
 
-inline bool are_in_range(const int64_t* first, c10::IntArrayRef sizes, c10::IntArrayRef strides, const IndexRange& range) {
-  if (sizes.empty()) return (*first >= 0 && *first < range.end) || *first == range.ignored;
-  for (int64_t index = 0; index < sizes[0]; ++index)
-    if (!are_in_range(first + index * strides[0], sizes.slice(1), strides.slice(1), range)) return false;
-  return true;
-}
-
 class BlockRoute final : Route {
  public:
   BlockRoute(HostTape& tape, const Operator& op, const c10::FunctionSchema& schema, torch::jit::Stack& stack)
@@ -63,11 +56,6 @@ class BlockRoute final : Route {
     c10::SmallVector<c10::IValue, 8> originals;
     if (!shared.empty()) originals.assign(arguments.begin(), arguments.end()), copy_shared();
     if (run() == kDeclined) return std::move(originals.begin(), originals.end(), arguments.begin()), false;
-    // Raised now, the error finds the program where the CPU would have stopped it.
-    if (has_bad_index) {
-      py::gil_scoped_acquire gil;
-      host.frontend.attr("cut_for_an_error")();
-    }
     return true;
   }
 
@@ -138,11 +126,6 @@ class BlockRoute final : Route {
       // Another block may have filled it since this cell was made.
       if (!cell.stale) cell.address = static_cast<const char*>(guards::pointer_of(cell.memory()).get());
     }
-    if (plan->indices) {
-      const auto& indices = arguments[plan->indices->argument].toTensor();
-      has_bad_index = indices.scalar_type() == c10::kLong && !HostTape::is_stale(*host_storage(indices)) &&
-                      !are_in_range(indices.const_data_ptr<int64_t>(), indices.sizes(), indices.strides(), *plan->indices);
-    }
     return true;
   }
 
@@ -154,7 +137,6 @@ class BlockRoute final : Route {
   c10::SmallVector<const c10::TensorImpl*, 4> shared;
   guards::Storage* contested = nullptr;
   Access wanted = Access::kRead;
-  bool has_bad_index = false;
 };
 
 inline void settle_for(const Operator& op, c10::ArrayRef<c10::IValue> arguments, bool raises) {

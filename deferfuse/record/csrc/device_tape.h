@@ -64,6 +64,13 @@ struct DeviceTape final : Tape {
     return nullptr;
   }
 
+  // After a failed launch: what was recorded from the region `first` on may not be what the device holds.
+  static void forget_origins(int64_t first) {
+    std::lock_guard guard(ring_lock);
+    for (DeviceCell* cell = ring.next; cell != &ring; cell = cell->next)
+      if (cell->source.origin && cell->source.origin->plan && (cell->pending >= 0 || cell->value >= first)) cell->source = {};
+  }
+
   // Of the storages that nothing has written, which have no buffer.
   static int64_t unwritten_bytes() {
     std::lock_guard guard(ring_lock);
@@ -116,7 +123,8 @@ struct DeviceTape final : Tape {
     auto later_ends = split_off(ends, pending);
     Words words = split_off(program, end.program), later_numbers = split_off(numbers, end.numbers),
           later_offsets = split_off(offsets, end.offsets), later_lines = split_off(lines, end.lines),
-          later_op_lines = split_off(op_lines, pending), later_tokens = split_off(tokens, pending);
+          later_op_lines = split_off(op_lines, pending), later_tokens = split_off(tokens, pending),
+          later_replaced = split_off(replaced, end.values);
     auto for_each_operand = [&](auto visit, auto after_entry) {
       size_t position = 0;
       for (const Lengths& later : later_ends) {
@@ -154,7 +162,8 @@ struct DeviceTape final : Tape {
     });
     for (Cell& cell : stand_ins) release(cell);
     for (Cell* cell : later_cells) if (cell != nullptr) cell->pending -= end.values;
-    program = words, numbers = later_numbers, offsets = later_offsets, lines = later_lines;
+    for (int64_t& old : later_replaced) if (old >= 0) old = old >= end.values ? old - end.values : kUninitialized;
+    replaced = later_replaced, program = words, numbers = later_numbers, offsets = later_offsets, lines = later_lines;
     op_lines = later_op_lines, tokens = later_tokens, value_cells = later_cells;
     recorded += kept, pending = kept;
     after_backward = was_after_backward;

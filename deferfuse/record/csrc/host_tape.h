@@ -26,6 +26,9 @@ struct HostCell : Cell {
   c10::Storage storage;
   const char* address = nullptr;  // null for a result that has no memory yet
   bool stale = false, in_file = false;
+  std::shared_ptr<Origin> lent;  // stands for what the memory holds, until that changes
+
+  void end_loan() { if (lent) std::exchange(lent, nullptr)->memory = nullptr; }
 
   guards::Storage& memory() const { return *storage.unsafeGetStorageImpl(); }
   bool is_in_region() const { return pending >= 0 || input >= 0; }
@@ -42,16 +45,14 @@ struct HostTape final : Tape {
   std::unordered_map<guards::Storage*, HostCell> cells;
   std::vector<HostCell*> file_cells;
   std::vector<Loan> loans;  // with input numbers for ids, until the cut
-  Words replaced;           // for each value, the operand that its storage had before
   // From a cut until Python has seen its launch through. The launch may read these dead storages.
   bool is_launching = false;
   Released retired;
-  py::object launched;  // that region. It is used under the GIL, not the lock
   bool is_open = false;
 
   HostTape() {
     kind = 1;
-    donates = false;  // its inputs are the user's memory, and a failure is undone from them
+    donates = false;  // its inputs are the user's memory
     std::lock_guard guard(recording_lock);
     all.push_back(this);
   }
@@ -103,11 +104,24 @@ struct HostTape final : Tape {
 
   void note_write(Cell& written) override {
     auto& cell = static_cast<HostCell&>(written);
-    replaced.push_back(cell.pending >= 0 || cell.value != 0 ? read(cell) : kUninitialized);
     if (!std::exchange(cell.stale, true)) guards::refuse_access(cell.memory());
   }
 
+  int64_t contents_of(Cell& cell) override {
+    auto& host = static_cast<HostCell&>(cell);
+    return host.stale || host.address == nullptr ? Tape::contents_of(cell) : kHostMemory;
+  }
+
+  Source source_of(Cell& cell) override {
+    auto& host = static_cast<HostCell&>(cell);
+    if (host.stale) return cell.source;
+    if (!c10::isIntegralType(cell.type.dtype, true)) return {};
+    if (!host.lent) (host.lent = Origin::leaf())->memory = &host.memory();
+    return {host.lent};
+  }
+
   void forget(HostCell& cell, Released& released) {
+    cell.end_loan();
     release(cell);
     if (cell.in_file) std::erase(file_cells, &cell);
     guards::Storage* storage = &cell.memory();
@@ -142,13 +156,13 @@ struct HostTape final : Tape {
     }
     Tape::cut(first, cut);
     cut.loans.swap(loans);
-    cut.replaced.swap(replaced);
     is_launching = true;
   }
 
   // Brings a stale storage's memory up to `data`, or with null leaves what it held. Returns
   // whether `data` has become its memory, for `owner` to be released with it.
   bool fill(HostCell& cell, void* data, PyObject* owner) {
+    cell.end_loan();
     bool adopts = data && !cell.address && cell.bytes >= kLeastAdopted && reinterpret_cast<uintptr_t>(data) % 64 == 0;
     c10::DataPtr memory = adopts         ? c10::DataPtr(data, owner, guards::free_adopted, c10::kCPU)
                           : cell.address ? std::move(cell.memory()._mutable_data_ptr_no_checks())

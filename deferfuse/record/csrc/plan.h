@@ -14,8 +14,6 @@ struct Write { int64_t operand; ArrayType type; };
 struct Slot { int64_t argument, item, kind; };
 // An argument handed back, or fresh tensors by number, where -1 is an undefined tensor.
 struct Return { int64_t argument; bool is_list; Words items; };
-// An argument whose elements must lie in [0, end), or equal `ignored`.
-struct IndexRange { int64_t argument, end, ignored; };
 
 // What a plan has besides when it stands for all the ops of a compiled graph. Such a call also
 // returns `number`. deferfuse/frontends/dynamo/bundling.py makes them.
@@ -24,19 +22,21 @@ struct Bundle {
   int64_t source, ops, weight;  // the graph that it is one size of, and what it counts for in cuts
   Words places;  // of each write and fresh tensor among those values, or -1 for one that has none
   Words shifts;  // added to each offset. The tensor -1 has offset 0
-  Words lines;
 };
 
 struct Plan {
   int64_t id = 0;
-  Words reads, offsets;  // a read is `~operand` if it is only a spare, for the case of a failure
+  Words reads, offsets;
   std::vector<Write> writes;
   std::vector<Fresh> fresh;
   std::vector<Slot> slots;
   std::vector<Return> returns;
-  bool random = false, checked = false, repeatable = false;
+  bool random = false, repeatable = false;
   bool runs_at_once = false;  // there is nothing to record: the call is for the CPU's own kernel
-  std::optional<IndexRange> indices;
+  // deferfuse/record/knowledge/tracking.py says what these are.
+  std::shared_ptr<Held> meaning;
+  int64_t unchecked_id = 0;
+  bool checked = false, has_effect = false, runs_on_host = false, has_range = false;
   std::optional<Bundle> bundle;
 
   static std::shared_ptr<Plan> at_once(bool repeatable) {

@@ -12,6 +12,8 @@ namespace deferfuse {
 
 inline auto& plans = *new std::unordered_map<Signature, std::shared_ptr<const Plan>, HashSignature>;
 inline std::atomic<bool> profiling{false};
+// The digests of recent calls whose checks the host has seen pass. A steady loop repeats many.
+inline std::array<uint64_t, 4096> passed_checks;
 
 inline int64_t word_for(const Slot& slot, std::span<c10::IValue> arguments) {
   const auto& value = slot.item < 0 ? arguments[slot.argument] : arguments[slot.argument].toListRef()[slot.item];
@@ -56,12 +58,21 @@ class Route {
         gain_access();
       } else if (need == kOtherThread) {
         writer->frontend.attr("cuts").attr("hand_over")(writers_place);
+      } else if (need == kVerdict) {
+        ask_for_verdict();
+      } else if (need == kOpenChecks) {
+        wait_for_checks();
       } else if (need == kLine) {
         line = router.attr("locate")().cast<int64_t>();
       } else {
         has_asked = true;
         tape.frontend.attr("cuts").attr("answer")(int(cue), plan->bundle ? plan->bundle->source : -1, in_autograd);
       }
+    }
+    // A write whose own check is left to the device is launched alone, so that it can be refused now.
+    if (C10_UNLIKELY(overwrites && !open_lines.empty())) {
+      py::gil_scoped_acquire gil;
+      wait_for_checks();
     }
     push_results();
     return kRecorded;
@@ -81,7 +92,7 @@ class Route {
   std::shared_ptr<const Plan> plan;
 
  private:
-  enum Need { kNothing, kPlan, kOwnKernel, kAccess, kOtherThread, kLine, kCut };
+  enum Need { kNothing, kPlan, kOwnKernel, kAccess, kOtherThread, kVerdict, kOpenChecks, kLine, kCut };
   using Written = c10::SmallVector<std::pair<Cell*, const ArrayType*>, 4>;
 
   C10_NOINLINE Need try_append_in_profile() {
@@ -98,7 +109,7 @@ class Route {
     call.describe(tape, op, arguments);
     bool may_repeat = call.plain && !tape.is_scratch;
     // Another thread may have changed an operand's storage while Python was planning.
-    if (plan && call.signature != signature) plan = nullptr;
+    if (plan && call.signature != signature) plan = nullptr, origin = nullptr, id = 0;
     if (!plan) {
       auto found = may_repeat ? plans.find(call.signature) : plans.end();
       if (found != plans.end()) plan = found->second;
@@ -118,7 +129,13 @@ class Route {
     if (!has_access(call)) return kAccess;
     for (const Cell* cell : call.operands)
       if (C10_UNLIKELY(cell->pending >= 0 && cell->writer != &tape)) return wait_for(*cell->writer, call);
-    if ((plan->checked || observed) && line < 0 && !tape.is_scratch) return kLine;
+    if (!tape.is_scratch && (plan->checked || tape.has_open_checks)) {
+      auto has_contents = [&](const Write& write) { return tape.contents_of(*call.operands[write.operand]) != kUninitialized; };
+      overwrites = std::any_of(plan->writes.begin(), plan->writes.end(), has_contents);
+      if (overwrites && tape.has_open_checks) return kOpenChecks;
+      if (plan->checked && id == 0 && !has_passed_before(call)) return kVerdict;
+    }
+    if (observed && line < 0) return kLine;
     bool backward = defers && torch::autograd::get_current_graph_task_id() != -1;
     bool forward = call.differentiable && !backward && c10::GradMode::is_enabled();
     in_autograd = forward || backward;
@@ -138,61 +155,103 @@ class Route {
     return kOtherThread;
   }
 
-  void append(const Call& call, int64_t token) {
-    // What can throw comes first, so that the tape never holds half an op.
-    c10::SmallVector<int64_t, 8> numbers;
+  template <typename Numbers>
+  void add_numbers(Numbers& numbers, bool draws) const {
     auto add_draw = [&] {
-      for (int64_t word : tape.is_scratch ? std::array<int64_t, 4>{} : draw(arguments)) numbers.push_back(word);
+      for (int64_t word : draws ? draw(arguments) : std::array<int64_t, 4>{}) numbers.push_back(word);
     };
     for (const auto& slot : plan->slots) {
       if (slot.kind == kDraw) add_draw();
       else numbers.push_back(slot.kind == kFixed ? slot.item : word_for(slot, arguments));
     }
+    if (plan->random) add_draw();
+  }
+
+  void add_offsets(Words& offsets, const Call& call) const {
+    for (size_t index = 0; index < plan->offsets.size(); ++index) {
+      int64_t tensor = plan->offsets[index], shift = plan->bundle ? plan->bundle->shifts[index] : 0;
+      offsets.push_back(shift + (tensor < 0 ? 0 : call.tensors[tensor]->storage_offset()));
+    }
+  }
+
+  bool host_can_run(const Call& call) const {
+    auto is_known = [&](int64_t operand) { return has_data(tape.source_of(*call.operands[operand])); };
+    return plan->runs_on_host && std::all_of(plan->reads.begin(), plan->reads.end(), is_known);
+  }
+
+  C10_NOINLINE void note_origin(const Call& call) {
+    origin = std::make_shared<Origin>();
+    origin->plan = plan->meaning;
+    origin->digest = plan->id;
+    origin->has_data = host_can_run(call);
+    add_numbers(origin->numbers, false);
+    add_offsets(origin->offsets, call);
+    for (const Words* words : {&origin->numbers, &origin->offsets})
+      for (int64_t word : *words) origin->digest = mix(origin->digest, word);
+    for (int64_t operand : plan->reads) origin->add(tape.source_of(*call.operands[operand]));
+  }
+
+  bool has_passed_before(const Call& call) {
+    note_origin(call);
+    if (passed_checks[origin->digest % passed_checks.size()] == origin->digest) id = plan->unchecked_id;
+    return id != 0;
+  }
+
+  // Python raises if the host knows that a check fails.
+  void ask_for_verdict() {
+    Held::collect();
+    py::object answer = router.attr("decide_checks")(tape.frontend, origin, overwrites);
+    if (!answer.is_none()) return void(std::tie(id, open_lines) = answer.cast<std::pair<int64_t, Words>>());
+    id = plan->unchecked_id;
+    std::lock_guard guard(recording_lock);
+    passed_checks[origin->digest % passed_checks.size()] = origin->digest;
+  }
+
+  void wait_for_checks() { tape.frontend.attr("cuts").attr("wait_for_checks")(); }
+
+  void append(const Call& call, int64_t token) {
+    // What can throw comes first, so that the tape never holds half an op.
+    bool is_followed = !tape.is_scratch && (plan->has_range || host_can_run(call));
+    if (is_followed && !origin) note_origin(call);
+    c10::SmallVector<int64_t, 8> numbers;
+    add_numbers(numbers, !tape.is_scratch);
     Written written;
     for (const auto& write : plan->writes) written.emplace_back(call.operands[write.operand], &write.type);
     for (const auto& result : plan->fresh) {
       auto [tensor, cell] = tape.allocate(result);
       fresh.push_back(std::move(tensor));
       written.emplace_back(cell, &result.type);
+      tape.made_bytes += result.bytes;
     }
-    if (plan->random) add_draw();
 
     tape.tokens.push_back(token);
-    tape.program.push_back(plan->id);
-    for (int64_t operand : plan->reads)
-      tape.program.push_back(operand >= 0 ? tape.read(*call.operands[operand]) : tape.read_spare(*call.operands[~operand]));
+    tape.program.push_back(id != 0 ? id : plan->id);
+    for (int64_t operand : plan->reads) tape.program.push_back(tape.read(*call.operands[operand]));
     for (int64_t word : numbers) tape.numbers.push_back(word);
+    add_offsets(tape.offsets, call);
+    for (int64_t each : open_lines) tape.lines.push_back(each), tape.has_open_checks = true;
+    if (plan->has_effect && tape.collective == nullptr) std::swap(tape.collective, tape.next_collective);
     for (Cell* cell : call.operands) cell->use_by(&tape).touched = tape.recorded;
-    if (plan->bundle) {
-      append_bundle(call, *plan->bundle, written);
-    } else {
-      for (int64_t tensor : plan->offsets) tape.offsets.push_back(call.tensors[tensor]->storage_offset());
-      if (plan->checked) tape.lines.push_back(line);
-      for (auto [cell, type] : written) tape.write(*cell, *type);
-    }
-    tape.end_entry();
-  }
+    if (is_followed && origin->calls > Origin::kMostCalls) is_followed = false;
 
-  // The values are numbered as if the bundle's ops had been recorded one by one.
-  void append_bundle(const Call& call, const Bundle& bundle, const Written& written) {
-    auto shift = bundle.shifts.begin();
-    for (int64_t tensor : plan->offsets)
-      tape.offsets.push_back(*shift++ + (tensor < 0 ? 0 : call.tensors[tensor]->storage_offset()));
-    tape.lines.insert(tape.lines.end(), bundle.lines.begin(), bundle.lines.end());
-    int64_t first = tape.value_cells.size();
-    tape.value_cells.resize(first + bundle.value_count);
-    auto places = bundle.places.begin();
-    for (auto [cell, type] : written) {
-      int64_t place = *places++;
+    // A bundle's values are numbered as if its ops had been recorded one by one.
+    const auto& bundle = plan->bundle;
+    int64_t first = tape.add_values(bundle ? bundle->value_count : written.size());
+    for (size_t index = 0; index < written.size(); ++index) {
+      auto [cell, type] = written[index];
+      int64_t place = bundle ? bundle->places[index] : index;
       cell->type = *type;
       if (place < 0) continue;
-      tape.write(*cell, *type);
-      tape.value_cells.pop_back();
-      tape.value_cells[cell->pending = first + place] = cell;
+      tape.write(*cell, *type, first + place);
+      // Of a compiled graph's floats, nearly none is known, and each would keep the call's history.
+      if (is_followed && (!bundle || c10::isIntegralType(type->dtype, true))) cell->source = {origin, place};
     }
-    tape.bundle_sources.push_back(bundle.source);
-    tape.bundled_ops += bundle.ops;
-    tape.bundled_weight += bundle.weight;
+    if (bundle) {
+      tape.bundle_sources.push_back(bundle->source);
+      tape.bundled_ops += bundle->ops;
+      tape.bundled_weight += bundle->weight;
+    }
+    tape.end_entry();
   }
 
   // Python gives a plan, or None to be asked again, or the call's result in a tuple. Returns
@@ -238,10 +297,13 @@ class Route {
   Signature signature, layout;
   c10::SmallVector<at::Tensor, 4> fresh;
   int64_t line = -1;
+  std::shared_ptr<Origin> origin;
+  int64_t id = 0;    // of the plan with only the checks that the host has left open, once that is decided
+  Words open_lines;  // the user's line for each of those
   Tape* writer;  // another thread's, on which operands are pending up to this place
   int64_t writers_place;
   Cue cue = kNone;
-  bool has_asked = false, plain = false, in_autograd = false;
+  bool has_asked = false, plain = false, in_autograd = false, overwrites = false;
 };
 
 }  // namespace deferfuse

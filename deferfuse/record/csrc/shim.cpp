@@ -92,8 +92,8 @@ std::shared_ptr<Plan> make_plan(
     int64_t id, Words reads, Words offsets, const std::vector<std::pair<int64_t, TypeTuple>>& writes,
     const std::vector<std::tuple<TypeTuple, Words, Words, size_t>>& fresh,
     const std::vector<std::array<int64_t, 3>>& slots, const std::vector<std::tuple<int64_t, bool, Words>>& returns,
-    bool random, bool checked, bool repeatable) {
-  auto plan = std::make_shared<Plan>(Plan{id, reads, offsets, {}, {}, {}, {}, random, checked, repeatable});
+    bool random, bool repeatable) {
+  auto plan = std::make_shared<Plan>(Plan{id, reads, offsets, {}, {}, {}, {}, random, repeatable});
   for (const auto& [operand, type] : writes) plan->writes.push_back({operand, array_type(type)});
   for (const auto& [type, sizes, strides, bytes] : fresh)
     plan->fresh.push_back(
@@ -117,6 +117,8 @@ PyObject* tuple_of(const Words& words) {
 py::tuple to_python(const ArrayType& type) {
   return py::make_tuple(py::reinterpret_steal<py::object>(tuple_of(Words(type.shape.begin(), type.shape.end()))), type.dtype);
 }
+
+py::tuple to_python(const Source& source) { return py::make_tuple(source.origin, source.result); }
 
 PyObject* tuple_of(const std::vector<Loan>& loans) {
   py::tuple tuple(loans.size());
@@ -145,12 +147,12 @@ PyObject* cut(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   PyObject* fields[] = {PyBytes_FromStringAndSize(cut.fingerprint.data(), cut.fingerprint.size()),
                         tuple_of(cut.inputs), Py_NewRef(arguments[2]), tuple_of(cut.dropped), tuple_of(cut.consumed),
                         bytes_of(cut.numbers), bytes_of(cut.offsets), tuple_of(cut.lines), tuple_of(cut.op_lines),
-                        tuple_of(cut.loans), bytes_of(cut.replaced), cut.collective ? cut.collective : Py_NewRef(Py_None)};
+                        tuple_of(cut.loans), bytes_of(cut.replaced), tuple_of(cut.overwritten),
+                        PyLong_FromLongLong(cut.made_bytes), PyLong_FromLongLong(cut.updated_bytes), cut.collective ? cut.collective : Py_NewRef(Py_None)};
   auto* type = reinterpret_cast<PyTypeObject*>(arguments[0]);
   PyObject* region = type->tp_alloc(type, std::size(fields));
   for (size_t index = 0; index < std::size(fields); ++index) PyTuple_SET_ITEM(region, index, fields[index]);
   int failed = PyList_Append(arguments[1], region);
-  if (!tape.donates) static_cast<HostTape&>(tape).launched = py::reinterpret_borrow<py::object>(region);
   Py_DECREF(region);
   if (collecting) PyGC_Enable();
   return failed ? nullptr : Py_NewRef(Py_True);
@@ -164,20 +166,52 @@ auto locked(Tape& tape, Function function) {
   return function();
 }
 
+// deferfuse/record/knowledge/origins.py says what these do.
+void bind_origin(py::module_& module) {
+  auto copy_of = [](const Origin& origin) { return locked(first_tape, [&] { return origin; }); };
+  py::class_<Origin, std::shared_ptr<Origin>>(module, "Origin")
+      .def_readonly("digest", &Origin::digest)
+      .def_readonly("has_data", &Origin::has_data)
+      .def("describe", [=](const Origin& shared) {
+        Origin origin = copy_of(shared);
+        py::list operands;
+        for (const Source& operand : origin.operands) operands.append(to_python(operand));
+        return py::make_tuple(Held::get(origin.facts), Held::get(origin.plan), origin.numbers, origin.offsets, operands);
+      })
+      .def("memory", [](const Origin& origin) -> py::object {
+        auto storage = locked(first_tape, [&] { return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(origin.memory); });
+        if (!storage) return py::none();
+        auto address = reinterpret_cast<uintptr_t>(guards::pointer_of(*storage).get());
+        py::capsule owner(new c10::Storage(storage), [](void* kept) { delete static_cast<c10::Storage*>(kept); });
+        return py::make_tuple(owner, address);
+      })
+      .def("conclude", [](Origin& origin, py::object facts, bool has_data) {
+        auto held = std::make_shared<Held>(facts);
+        locked(first_tape, [&] { origin.facts = held, origin.has_data = has_data, origin.calls = 1, origin.operands.clear(); });
+      });
+}
+
 // deferfuse/record/tape.py says what these do.
 void bind_tape(py::module_& module) {
   static PyMethodDef cut_method = {"cut", reinterpret_cast<PyCFunction>(cut), METH_FASTCALL, nullptr};
   py::class_<Tape>(module, "Tape")
       .def_readwrite("frontend", &Tape::frontend)
       .def_readwrite("most_held_bytes", &Tape::most_held_bytes)
+      .def_readwrite("has_open_checks", &Tape::has_open_checks)
+      .def_readonly("made_bytes", &Tape::made_bytes)
+      .def_property_readonly("has_pending_checks", [](Tape& tape) { return locked(tape, [&] { return !tape.lines.empty(); }); })
       .def_property_readonly("cut", [](Tape& tape) {
         return py::reinterpret_steal<py::object>(PyCFunction_New(&cut_method, py::capsule(&tape).ptr()));
       })
       .def("counts", [](Tape& tape) { return locked(tape, [&] { return std::pair{tape.recorded, tape.pending}; }); })
-      .def("collect", [](Tape& tape) { return locked(tape, [&] { return std::exchange(*tape.dropped, {}); }); })
+      .def("collect", [](Tape& tape) {
+        Words dropped = locked(tape, [&] { return std::exchange(*tape.dropped, {}); });
+        Held::collect();
+        return dropped;
+      })
       .def("hold", [](Tape& tape, int64_t bytes) { locked(tape, [&] { tape.hold(bytes); }); })
       .def("attach", [](Tape& tape, py::object collective) {
-        Py_XDECREF(locked(tape, [&] { return std::exchange(tape.collective, collective.release().ptr()); }));
+        Py_XDECREF(locked(tape, [&] { return std::exchange(tape.next_collective, collective.release().ptr()); }));
       })
       .def("tokens", [](Tape& tape) {
         return py::reinterpret_steal<py::object>(bytes_of(locked(tape, [&] { return tape.tokens; })));
@@ -226,12 +260,17 @@ void bind_device_tape(py::module_& module) {
           return std::pair{static_cast<DeviceTape*>(writer), writer ? writer->place_after(cell.pending) : 0};
         });
       }, py::return_value_policy::reference)
-      .def("assign", [](DeviceTape& tape, const at::Tensor& tensor, const TypeTuple& type, int64_t value) {
+      .def("source_of", [](DeviceTape& tape, const at::Tensor& tensor) {
+        return to_python(locked(tape, [&] { return cell_of(tensor.storage()).source; }));
+      })
+      .def("assign", [](DeviceTape& tape, const at::Tensor& tensor, const TypeTuple& type, int64_t value, py::object facts) {
+        auto held = facts.is_none() ? nullptr : std::make_shared<Held>(py::make_tuple(facts));
         locked(tape, [&] {
           Cell& cell = cell_of(tensor.storage());
           tape.release(cell);
           cell.type = array_type(type);
           cell.value = value;
+          if (held) (cell.source.origin = Origin::leaf())->facts = held;
         });
       })
       .def("swap_storage", [](DeviceTape& tape, const at::Tensor& first, const at::Tensor& second) {
@@ -245,6 +284,7 @@ void bind_device_tape(py::module_& module) {
       });
   module.attr("first_tape") = py::cast(&first_tape, py::return_value_policy::reference);
   module.def("own_tape", own_tape, py::return_value_policy::reference);
+  module.def("forget_origins", [](int64_t first) { locked(first_tape, [&] { DeviceTape::forget_origins(first); }); });
   module.def("unwritten_bytes", DeviceTape::unwritten_bytes);
   module.def("find_own_tape", find_own_tape, py::return_value_policy::reference);
 }
@@ -255,9 +295,8 @@ void bind_host_tape(py::module_& module) {
   py::class_<HostTape, Tape>(module, "HostTape")
       .def_static("create", [] { return new HostTape; }, py::return_value_policy::reference)
       .def_readonly("is_open", &HostTape::is_open)
-      .def_property_readonly("launched", [](HostTape& tape) { return tape.launched ? tape.launched : py::none(); })
+      .def_readonly("is_launching", &HostTape::is_launching)
       .def("landed", [](HostTape& tape) {
-        tape.launched = {};
         Released released = locked(tape, [&] { return tape.is_launching = false, std::exchange(tape.retired, {}); });
       })
       .def("is_in_region", [=](HostTape& tape, uintptr_t key) {
@@ -275,6 +314,13 @@ void bind_host_tape(py::module_& module) {
           for (auto& [storage, cell] : tape.cells) add(&cell);
           return found;
         });
+      })
+      // That of a pending result which has no memory yet, and so no reader that a fill could disturb.
+      .def("source_of", [=](HostTape& tape, uintptr_t key) {
+        return to_python(locked(tape, [&] {
+          HostCell* cell = find(tape, key);
+          return cell && cell->pending >= 0 && cell->address == nullptr ? cell->source : Source{};
+        }));
       })
       // These two do nothing if the storage has moved on from `value`.
       .def("fill", [=](HostTape& tape, uintptr_t key, int64_t value, py::array array) {
@@ -343,12 +389,15 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan))
       .def_static("at_once", &Plan::at_once)
-      .def("limit_indices", [](Plan& plan, int64_t argument, int64_t end, int64_t ignored) {
-        plan.indices = IndexRange{argument, end, ignored};
+      .def("track", [](Plan& plan, py::object meaning, int64_t unchecked_id, bool has_effect, bool runs_on_host, bool has_range) {
+        plan.meaning = std::make_shared<Held>(meaning);
+        plan.unchecked_id = unchecked_id, plan.checked = unchecked_id != plan.id;
+        plan.has_effect = has_effect, plan.runs_on_host = runs_on_host, plan.has_range = has_range;
+        Held::collect();
       })
       .def("bundle", [](Plan& plan, int64_t number, int64_t value_count, int64_t source, int64_t ops, int64_t weight,
-                        Words places, Words shifts, Words lines) {
-        plan.bundle = Bundle{number, value_count, source, ops, weight, places, shifts, lines};
+                        Words places, Words shifts) {
+        plan.bundle = Bundle{number, value_count, source, ops, weight, places, shifts};
       });
   py::class_<Mark, std::shared_ptr<Mark>>(module, "Mark")
       .def_readwrite("timed", &Mark::timed)
@@ -362,6 +411,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
       .def(py::init<py::object>())
       .def("__enter__", &Scope::enter)
       .def("__exit__", [](Scope& scope, py::args) { scope.exit(); });
+  bind_origin(module);
   bind_tape(module);
   bind_device_tape(module);
   bind_host_tape(module);

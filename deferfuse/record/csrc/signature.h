@@ -21,12 +21,6 @@ constexpr int64_t kNumber = -1, kStranger = -2;
 // Autograd notes the stream of each op, and restores it for that op's backward pass.
 inline thread_local c10::StreamId current_stream = 0;
 
-constexpr uint64_t kSpread = 0x9E3779B97F4A7C15ull;
-
-inline uint64_t mix(uint64_t hash, uint64_t word) {
-  return std::rotl((hash ^ word) * kSpread, 29);
-}
-
 // Its push_back is inlined, where std::vector's is not.
 using Signature = c10::SmallVector<int64_t, 32>;
 

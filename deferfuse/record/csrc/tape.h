@@ -13,14 +13,16 @@
 #include <unordered_map>
 #include <vector>
 
+#include "origins.h"
+
 namespace deferfuse {
 
-using Words = std::vector<int64_t>;
 using Sizes = c10::SmallVector<int64_t, 5>;
 
 // These mirror deferfuse/graph/region.py and deferfuse/graph/cuts.py.
 constexpr int64_t kUninitialized = -1;
 constexpr int64_t kFirstInput = -2;
+constexpr int64_t kHostMemory = -2;
 constexpr int64_t kFirstCheckpoint = 128;
 constexpr int64_t kReach = 64;
 enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle };
@@ -72,6 +74,7 @@ struct Cell : Use {
   uint64_t call = 0;     // the last call that met it, and as which operand
   int64_t operand = 0;
   std::vector<Use> other_uses;
+  Source source;  // of its value, if the host may know something of that
 
   C10_ALWAYS_INLINE Use& use_by(Tape* user) {
     if (tape == nullptr) tape = user;
@@ -110,7 +113,8 @@ struct Loan {
 // What a cut hands to Python.
 struct Cut {
   std::string fingerprint;
-  Words inputs, dropped, consumed, numbers, offsets, lines, op_lines, replaced;
+  Words inputs, dropped, consumed, numbers, offsets, lines, op_lines, replaced, overwritten;
+  int64_t made_bytes, updated_bytes;
   std::vector<Loan> loans;
   PyObject* collective;
 };
@@ -135,18 +139,26 @@ struct Tape {
   // Gives a cell that has no value one, if its storage holds something all the same.
   virtual void borrow(Cell&) {}
   virtual void note_write(Cell&) {}
+  // What a write would replace, as `Region.replaced` has it.
+  virtual int64_t contents_of(Cell& cell) { return cell.pending >= 0 ? cell.pending : cell.value != 0 ? -cell.value : kUninitialized; }
+  virtual Source source_of(Cell& cell) {
+    return cell.pending < 0 && cell.value == 0 ? Source{nullptr, Source::kUnwritten} : cell.source;
+  }
 
   py::handle frontend = Py_None;  // a deferfuse.record.frontend.Frontend, which outlives the tape's use
   int64_t kind = 0;     // tapes of one kind answer a signature alike
   bool is_scratch = false;  // it is never cut, so it asks for every plan and draws nothing
   bool donates = true;
 
-  Words program, numbers, offsets, lines, op_lines, tokens, inputs;
+  Words program, numbers, offsets, lines, op_lines, tokens, inputs, replaced, overwritten;
   std::vector<Lengths> ends;
   Words own_dropped, *dropped = &own_dropped;  // tapes that share cells share this too
   std::vector<Cell*> value_cells, input_cells;  // null once the storage has moved on
   int64_t pending = 0, recorded = 0;
-  PyObject* collective = nullptr;  // what launches the region, if it holds one
+  int64_t made_bytes = 0, updated_bytes = 0;  // of new tensors, and of launched values that are updated in place
+  // What launches the region if it holds a collective, and what the next collective is to bring.
+  PyObject *collective = nullptr, *next_collective = nullptr;
+  bool has_open_checks = false;  // that were left to the device, and have not been waited for
 
   // What the cut policy goes by.
   Words expected;
@@ -160,17 +172,20 @@ struct Tape {
   // Values that no storage points at, and how many tapes besides one still have each as an input.
   static inline auto& sharers = *new std::unordered_map<int64_t, int64_t>;
 
-  void release(Cell& cell) {
+  void release(Cell& cell) { release(cell, *dropped); }
+
+  void release(Cell& cell, Words& unread) {
     if (cell.pending >= 0) {
       cell.writer->value_cells[cell.pending] = nullptr;
     } else if (cell.value != 0) {
       int64_t readers = let_go(cell);
       for (Use& use : cell.other_uses) readers += let_go(use);
-      if (readers == 0) dropped->push_back(cell.value);
+      if (readers == 0) unread.push_back(cell.value);
       if (C10_UNLIKELY(readers > 1)) sharers[cell.value] = readers - 1;
     }
     cell.value = 0;
     cell.pending = -1;
+    cell.source = {};
   }
 
   static bool let_go(Use& use) {
@@ -201,17 +216,22 @@ struct Tape {
     return kFirstInput - use.input;
   }
 
-  // A block takes its writes back itself, and a compiled graph's arguments need not be inputs.
-  int64_t read_spare(Cell& cell) { return donates && !is_scratch ? read(cell) : kUninitialized; }
+  // Numbers the next values, which have no storage yet, and returns the first.
+  int64_t add_values(int64_t count) {
+    for (int64_t added = 0; added < count; ++added) value_cells.push_back(nullptr), replaced.push_back(kUninitialized);
+    return value_cells.size() - count;
+  }
 
-  void write(Cell& cell, const ArrayType& type) {
+  void write(Cell& cell, const ArrayType& type, int64_t value) {
+    replaced[value] = contents_of(cell);
+    if (cell.value != 0 && donates && cell.use_by(this).input >= 0) updated_bytes += cell.bytes;
     note_write(cell);
-    release(cell);
+    release(cell, overwritten);
     cell.type = type;
-    cell.pending = value_cells.size();
+    cell.pending = value;
     cell.writer = this;
     cell.use_by(this).touched = recorded;
-    value_cells.push_back(&cell);
+    value_cells[value] = &cell;
   }
 
   void end_entry() {
@@ -255,17 +275,19 @@ struct Tape {
     for (size_t index = 0; index < inputs.size(); ++index) {
       bool is_last = input_cells[index] == nullptr && !leave_to_another(inputs[index]);
       cut.fingerprint.push_back(donates && is_last);
-      if (is_last) (donates ? cut.consumed : *dropped).push_back(inputs[index]);
+      if (is_last) cut.consumed.push_back(inputs[index]);
       else if (input_cells[index] != nullptr) input_cells[index]->use_by(this).input = -1;
     }
     cut.fingerprint.append(reinterpret_cast<const char*>(&program.back()), 8);
     // Swapping keeps both sides' capacity, so a steady loop allocates nothing.
     for (auto [from, to] : {std::pair{&inputs, &cut.inputs}, {&numbers, &cut.numbers}, {&offsets, &cut.offsets},
-                            {&lines, &cut.lines}, {&op_lines, &cut.op_lines}}) {
+                            {&lines, &cut.lines}, {&op_lines, &cut.op_lines}, {&replaced, &cut.replaced},
+                            {&overwritten, &cut.overwritten}}) {
       to->swap(*from);
       from->clear();
     }
-    cut.replaced.clear();
+    cut.made_bytes = std::exchange(made_bytes, 0);
+    cut.updated_bytes = std::exchange(updated_bytes, 0);
     cut.loans.clear();
     cut.collective = std::exchange(collective, nullptr);
     for (auto* words : {&program, &tokens, &expected, &bundle_sources}) words->clear();

@@ -23,7 +23,7 @@ from deferfuse.ops.registry import Shapes
 from deferfuse.record.call import Call
 from deferfuse.record.operators import Operator, tensors_in
 from deferfuse.record.planning.inference import copies_sizes
-from deferfuse.record.planning.planner import CallPlan, Symbols, assemble, index_range
+from deferfuse.record.planning.planner import CallPlan, Symbols, assemble
 from deferfuse.record.planning.result_sizes import RULES
 from deferfuse.record.planning.signatures import TensorWords, places_in
 from deferfuse.record.planning.stand_ins import StandIn
@@ -230,9 +230,8 @@ class Families:
         model, numbers, dimensions, result_bytes, written, fresh = answer
         plan = model.plan.resized(numbers, fingerprint(dimensions), user_line())
         plan.result_bytes = result_bytes
-        indices = model.indices and index_range(operator, values)
         parts = model.offsets, written, fresh, model.slots, model.returns
-        return CallPlan(plan, *parts, repeatable=True, indices=indices)
+        return CallPlan(plan, *parts, repeatable=True)
 
     def note(self, call: StandIn, signature: bytes, made: CallPlan) -> None:
         """Learn from a plan that was made from scratch."""

@@ -9,7 +9,7 @@ from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType, Sizes, View
 from deferfuse.graph.plan import Plan
 from deferfuse.ops.dtypes import TO_TORCH
-from deferfuse.record.operators import Operator, Values, tensors_in
+from deferfuse.record.operators import tensors_in
 from deferfuse.record.planning.decompose import Tracer, check_decomposes, is_lowered
 from deferfuse.record.planning.inference import infer
 from deferfuse.record.planning.stand_ins import StandIn
@@ -32,7 +32,6 @@ class CallPlan:
     returns: list[tuple[int, bool, list[int]]]
     # False when the plan holds the value of a number that the signature knows only by its range.
     repeatable: bool
-    indices: tuple[int, int, int] | None  # an argument, the end of its range, and a value to ignore
     native: Any = None  # the shim's form of it
     outcome: Outcome | None = None  # of a lowered call, until its family has learned from it
 
@@ -149,13 +148,6 @@ def make_plan(call: StandIn) -> CallPlan:
     return made
 
 
-def index_range(operator: Operator, values: Values) -> tuple[int, int, int] | None:
-    if operator.spec.indices is None:
-        return None
-    name, end, ignored = operator.spec.indices(operator.named(values))
-    return operator.names.index(name), end, ignored
-
-
 def assemble(call: StandIn, symbols: Symbols, builder: Builder, results: list[Any]) -> CallPlan:
     fresh, returns = _returns(call, results)
     views = (each for each in flatten(symbols.values) if isinstance(each, View))
@@ -181,5 +173,4 @@ def assemble(call: StandIn, symbols: Symbols, builder: Builder, results: list[An
         [(slot.argument, slot.item, int(slot.kind)) for slot in plan.slots],
         returns,
         not symbols.froze_a_number,
-        index_range(call.operator, call.values),
     )

@@ -230,9 +230,8 @@ class Builder:
             keywords["precision"] = precision
         if (pin := context.current_pin()) is not None:
             lowering = pinned(lowering, pin)
-        self.steps.append(
-            Step(lowering, tuple(map(finish, positional)), keywords, tuple(destinations), promotion)
-        )
+        parts = tuple(map(finish, positional)), keywords, tuple(destinations), promotion
+        self.steps.append(Step(lowering, *parts, operator.lowered_op))
 
     def _classify(self, operator: Operator, lowering: OpSpec, parameter: Any, value: Any) -> Any:
         """Sort an argument into arrays (a View, Given or Constant), sizes and static values."""

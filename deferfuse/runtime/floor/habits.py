@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.plan import Plan, Size
-from deferfuse.graph.region import Node
+from deferfuse.liveness.analysis import Wired
 from deferfuse.runtime.floor import chains
 from deferfuse.runtime.floor.chains import Chain, Link
 from deferfuse.runtime.recipes import Recipe
@@ -38,7 +38,7 @@ def _sizes_of(plan: Plan) -> frozenset[int]:
     return known
 
 
-def _sizes_in(nodes: Iterable[Node]) -> set[int]:
+def _sizes_in(nodes: Iterable[Wired]) -> set[int]:
     return set().union(*map(_sizes_of, {node.plan for node in nodes}))
 
 
@@ -53,7 +53,7 @@ class Habits:
         self._fused: set[Chain] = set()
         self._exact: set[int] = set()
 
-    def note_sizes(self, nodes: Iterable[Node], is_kept: bool = True) -> tuple[set[int], set[int]]:
+    def note_sizes(self, nodes: Iterable[Wired], is_kept: bool = True) -> tuple[set[int], set[int]]:
         """Return those of a region's sizes that have rarely been seen here, and not always."""
         sizes, count = _sizes_in(nodes), len(self._sizes)
         unsteady = {size for size in sizes if size > 1 and self._presence[size] < count}
@@ -70,7 +70,7 @@ class Habits:
         """Whether a region has run in pieces, and the first trial is not over."""
         return 0 < self._count < _FIRST_LESSON + _TRIAL_REGIONS
 
-    def divide(self, nodes: Sequence[Node], may_learn: bool) -> list[tuple[range, Chain | None]]:
+    def divide(self, nodes: Sequence[Wired], may_learn: bool) -> list[tuple[range, Chain | None]]:
         """A region's chains and lone ops."""
         links = [Link(node.plan.template, node.plan.id) for node in nodes]
         if may_learn:

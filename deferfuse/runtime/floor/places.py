@@ -105,7 +105,7 @@ def _ops_of(nodes: Sequence[Node]) -> set[Hashable]:
 
 
 class Places:
-    """The caller holds the runtime's lock."""
+    """The caller holds the scheduler's lock."""
 
     def __init__(self) -> None:
         self._all: deque[Place] = deque(maxlen=_MOST_PLACES)

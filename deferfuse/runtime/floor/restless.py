@@ -1,82 +1,82 @@
 """Runs a region of a restless place as chains of ops that recur, and as lone ops."""
 
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from deferfuse.graph.cuts import Reason
-from deferfuse.graph.region import Graph, Region, decode
+from deferfuse.graph.region import WORD, Graph, Region, decode
 from deferfuse.runtime import pieces
+from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.floor.arrangement import arrange
 from deferfuse.runtime.floor.chains import Chain
 from deferfuse.runtime.floor.habits import Habits
 from deferfuse.runtime.floor.places import Place, places
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.pieces import Piece, Split
+from deferfuse.runtime.launches import Launch, launch_of
+from deferfuse.runtime.pieces import Division, Op, Piece
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.recipes import Recipe
-from deferfuse.runtime.values import ValueTable
 from deferfuse.shapes.policy import size_policy
 
 _SMALL_BYTES = 2**18
 
 
-class RestlessSplit(Split):
-    def __init__(
-        self, values: ValueTable, pool: Pool, region: Region, graph: Graph, habits: Habits
-    ) -> None:
-        region, graph, origins = arrange(region, graph)
-        self._pool, self._habits = pool, habits
-        self._rare, self._unsteady = habits.note_sizes(graph.nodes, is_kept=not pool.forbidden)
-        parts = habits.divide(graph.nodes, may_learn=not pool.forbidden)
-        self._chains = {
-            graph.nodes[part.start].first_value: chain for part, chain in parts if chain
-        }
-        runs = (graph.nodes[part.start : part.stop] for part, _ in parts)
-        chosen = pieces.split(runs, graph.live, graph.consumed, in_place_only=True)
-        super().__init__(values, region, graph, chosen, origins)
-        self._accepted: Piece | None = None
+@dataclass
+class Restless:
+    """A region that is to run in pieces."""
 
-    def _varying_in(self, piece: Piece) -> Collection[int]:
-        """A size that often comes may be that of a weight, which is padded only if it is small."""
-        if len(piece.nodes) > 1 and all(link.plan is not None for link in self._chain_of(piece)):
-            return ()
-        arrays = (each for node in piece.nodes for each in node.plan.storages)
-        is_small = all(each.nbytes <= _SMALL_BYTES for each in arrays)
-        return self._unsteady if is_small else self._rare
+    graph: Graph
+    habits: Habits
+    recipes: RecipeCache
+    pool: Pool
 
-    def _chain_of(self, piece: Piece) -> Chain:
-        return self._chains[piece.nodes[0].first_value]
-
-    def recipe_of_head(self, recipes: RecipeCache) -> Recipe:
-        """A chain that has not earned an executable is broken up first."""
-        while True:
-            piece, region = self.head()
-            with size_policy.expecting(self._varying_in(piece)):
-                recipe = recipes.find(region)
-            if len(piece.nodes) == 1:
+    def launches(
+        self, division: Division, stage: Piece | None, inbox: Inbox
+    ) -> Iterator[tuple[Launch, Recipe]]:
+        """For the region or a stage. Each choice counts on the compiles of the earlier ones."""
+        region, habits, may_learn = division.region, self.habits, not self.pool.forbidden
+        recorded = stage.ops if stage else [*map(Op.of, self.graph.nodes)]
+        kept = stage.kept if stage else pieces.kept_by(region, self.graph.live)
+        ops = arrange(recorded, kept, first_unused=len(region.replaced) // WORD)
+        rare, unsteady = habits.note_sizes(ops, is_kept=may_learn)
+        parts = habits.divide(ops, may_learn)
+        runs = pieces.split((ops[part.start : part.stop] for part, _ in parts), kept)
+        waiting = deque(zip(runs, (chain for _, chain in parts), strict=True))
+        while waiting:
+            piece, chain = waiting.popleft()
+            launch = launch_of(division, piece, inbox)
+            with size_policy.expecting(_varying_in(piece, chain, rare, unsteady)):
+                recipe = self.recipes.find(launch.region)
+            if chain is None or len(piece.ops) == 1:
                 if recipe.program.remark:
-                    self._habits.note_exact(piece.nodes[0].plan)
-                return recipe
-            chain = self._chain_of(piece)
-            has_executable, may_learn = self._pool.has(recipe.key), not self._pool.forbidden
-            if piece is self._accepted or self._habits.fuses(
-                chain, recipe, has_executable, may_learn
-            ):
-                self._accepted = piece
-                return recipe
-            self.break_up()
+                    habits.note_exact(piece.ops[0].plan)
+            elif not habits.fuses(chain, recipe, self.pool.has(recipe.key), may_learn):
+                lone = pieces.split(([op] for op in piece.ops), piece.kept)
+                waiting.extendleft((each, None) for each in reversed(lone))
+                continue
+            yield launch, recipe
 
 
-def recipe_or_split(
-    region: Region, recipes: RecipeCache, pool: Pool, values: ValueTable
-) -> Recipe | Split:
-    """Whether a region runs whole. This counts it, and so is asked once, in the queue's order."""
+def _varying_in(
+    piece: Piece, chain: Chain | None, rare: set[int], unsteady: set[int]
+) -> Collection[int]:
+    """A size that often comes may be that of a weight, which is padded only if it is small."""
+    if chain and len(piece.ops) > 1 and all(link.plan is not None for link in chain):
+        return ()
+    arrays = (each for op in piece.ops for each in op.plan.storages)
+    return unsteady if all(each.nbytes <= _SMALL_BYTES for each in arrays) else rare
 
-    def split(graph: Graph, place: Place) -> Split:
+
+def recipe_unless_restless(region: Region, recipes: RecipeCache, pool: Pool) -> Recipe | Restless:
+    """Whether a region runs whole. This counts it, and so is asked once, in the order of cuts."""
+
+    def split(graph: Graph, place: Place) -> Restless:
         journal.note_cut(Reason.RESTLESS)
         places.since_split = 0
-        return RestlessSplit(values, pool, region, graph, place.habits)
+        return Restless(graph, place.habits, recipes, pool)
 
     place = None
     places.since_split += 1

@@ -227,14 +227,10 @@ class PaddedFunction(ProgramFunction):
     def function_of(self, node: Node) -> Any:
         return self._by_node[id(node)]
 
-    def choose(self, failed: Array, old: Any, new: Any) -> Padded:
-        if old.axes != new.axes:
-            old, new = (self._extents.compacted(each, range(len(each.axes))) for each in (old, new))
-        return Padded(jnp.where(failed, old.array, new.array), new.axes)
-
-    def refusal(self, node: Node, error: Exception) -> Exception:
+    def refusal(self, index: int, error: Exception) -> Exception:
+        plan = self.program.nodes[index].plan
         reason = str(error) if isinstance(error, Unsupported) else "its lowering needs exact sizes"
-        return Unboundable(f"{node.plan.name} at {node.plan.line} cannot be bounded, as {reason}")
+        return Unboundable(f"{plan.name} at {plan.line} cannot be bounded, as {reason}")
 
     def leave(self, value: Any) -> Array:
         array: Array = self._extents.compacted(value, range(len(value.axes))).array

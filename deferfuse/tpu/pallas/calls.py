@@ -155,5 +155,5 @@ def _op_named(name: str) -> Op:
 
     op = own_ops.define(f"{name}(Tensor[] tensors, str digest) -> Tensor[]", on_meta)
     _library.impl(name, lambda tensors, digest: _kernels[digest].run_now(tensors), "CPU")
-    lowering(op, shapes=Shapes.META, accepts=_accepts)(lower)
+    lowering(op, shapes=Shapes.META, accepts=_accepts, reuses_operands=True)(lower)
     return op

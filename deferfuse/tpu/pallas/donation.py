@@ -12,7 +12,7 @@ from deferfuse.graph.arrays import dense_order
 from deferfuse.graph.cuts import Reason
 from deferfuse.record import modes
 from deferfuse.record.modes import EagerMode
-from deferfuse.runtime.pending_errors import Fault
+from deferfuse.runtime.faults import Fault
 from deferfuse.runtime.runtime import runtime
 
 
@@ -35,7 +35,7 @@ def donating(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     fault = Fault(RuntimeError, f"A tensor was used after {user_line()} donated it to {name}.")
     for tensor in tensors:
         _give_up(tensor, fault)
-    if mode is not EagerMode.DEFER_AND_FUSE:
-        own_cuts().cut(Reason.STRICT)
     if mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
-        runtime.synchronize()
+        own_cuts().cut_and_check()
+    elif mode is not EagerMode.DEFER_AND_FUSE:
+        own_cuts().cut(Reason.STRICT)

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from deferfuse.backends.pjrt import client
 from deferfuse.backends.tpu import kernels
 from deferfuse.graph.arrays import ArrayType
-from deferfuse.ops import functions
+from deferfuse.ops import functions, ranges
 from deferfuse.ops.dtypes import FLOAT32, INT32, INT64, cast, widen
 from deferfuse.ops.nn import attention
 from deferfuse.ops.nn.tiled.blockwise import TILE, Blockwise, Place, average_of
 from deferfuse.ops.nn.tiled.tiles import FULL, PARTIAL, SKIPPED, Tiles, covering
 from deferfuse.ops.own_ops import define
-from deferfuse.ops.registry import Require, Shapes, lowering
+from deferfuse.ops.registry import Arguments, Require, Shapes, lowering
 from deferfuse.ops.sizes import fitted
 
 _SHARED = (
@@ -166,7 +167,18 @@ def _blockwise(
     return Blockwise(tiles, mods, scale, precision, *arrays)
 
 
-@lowering(FORWARD, shapes=Shapes.META)
+def _has_no_check(call: Arguments) -> ranges.Verdict:
+    """The user's functions may index what they have captured. And a TPU's kernel refuses large
+    integers, which cannot arise if the functions only compare those that they are given."""
+    plans = [functions.named(call[name]).plan for name in ("score_mod", "mask_mod")]
+    if any(plan.checked for plan in plans):
+        return None
+    made = (view for plan in plans for step in plan.steps for view in step.destinations if view)
+    kinds = {each.dtype.kind for each in (*made, *call["for_score"], *call["for_mask"])}
+    return None if client.planning_backend().has_mosaic and kinds & {"i", "u"} else True
+
+
+@lowering(FORWARD, shapes=Shapes.META, checks=_has_no_check)
 def flex_attention(
     query: Array,
     key: Array,

@@ -1,0 +1,108 @@
+"""Keeps the work that needs memory apart from the launches that hold the program's state.
+
+A launch that fails has already taken its donated inputs. So an input is donated only to an update
+in place, and only by a launch that needs next to no memory beside that.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from deferfuse.graph.plan import LIGHT, Plan
+from deferfuse.graph.region import Graph, Node
+from deferfuse.liveness.analysis import ancestors_in, needed_nodes
+
+# Writing this much anew costs less than one more launch would.
+SMALL_BYTES = 2**20
+# A region that goes back and forth more often, as over a decoder's cache, runs whole.
+_MOST_STAGES = 6
+
+
+def _needs_workspace(plan: Plan) -> bool:
+    """Products and convolutions, whose libraries take memory that no compiler plans for."""
+    return any("precision" in step.rule.needs for step in plan.steps)
+
+
+def _new_bytes(node: Node, updates: Collection[int]) -> dict[int, int]:
+    """The size of each result that takes the place of no other value."""
+    results = list(zip(node.values, node.plan.result_types, strict=True))[len(node.plan.writes) :]
+    return {value: kind.nbytes for value, kind in results if value not in updates}
+
+
+def _needs_memory(node: Node, live: Collection[int], updates: Collection[int]) -> bool:
+    sizes, steps = _new_bytes(node, updates), node.plan.steps
+    if all(step.rule.weight == LIGHT or step.rule.per_item for step in steps):
+        # It is fused into its readers, and so only what is kept takes memory.
+        return sum(size for value, size in sizes.items() if value in live) > SMALL_BYTES
+    return sum(sizes.values()) > SMALL_BYTES or _needs_workspace(node.plan)
+
+
+def is_light(nodes: Sequence[Node], live: Collection[int]) -> bool:
+    """Whether these ops need next to no memory beyond that of the values that they replace."""
+    kept, updates = set(live), ancestors_in(nodes)
+    return not any(_needs_memory(node, kept, updates) for node in nodes)
+
+
+def _state_of(nodes: Sequence[Node], graph: Graph, ancestors: dict[int, int]) -> dict[int, int]:
+    """The size of each input that a live value takes the place of."""
+    live, state = set(graph.live), {}
+    for node in nodes:
+        for value, kind in zip(node.values, node.plan.result_types, strict=True):
+            if value in live and ancestors.get(value) in graph.consumed:
+                state[ancestors[value]] = kind.nbytes
+    return state
+
+
+def _unverified(nodes: Sequence[Node]) -> set[int]:
+    """The values that depend on a check of the device's."""
+    values: set[int] = set()
+    for node in nodes:
+        if node.plan.checked or not values.isdisjoint(node.operands):
+            values.update(node.values)
+    return values
+
+
+def safe_donors(graph: Graph) -> set[int]:
+    """The inputs that a launch of the whole graph may overwrite."""
+    if not graph.consumed:
+        return set()
+    nodes = needed_nodes(graph.nodes, graph.live)
+    ancestors = ancestors_in(nodes)
+    state = _state_of(nodes, graph, ancestors)
+    if state and not is_light(nodes, graph.live):
+        made = sum(size for node in nodes for size in _new_bytes(node, ancestors).values())
+        # Only state that dwarfs the work, such as a decoder's cache, is too costly to copy.
+        if sum(state.values()) <= max(SMALL_BYTES, made):
+            state = {}
+    at_risk = {ancestors.get(value) for value in _unverified(nodes)} if state else set()
+    given_up = (
+        operand
+        for node in nodes
+        if node.plan.reuses_operands
+        for operand in node.operands
+        if operand in graph.consumed
+    )
+    return (state.keys() - at_risk).union(given_up)
+
+
+def stages_of(graph: Graph) -> list[list[Node]] | None:
+    """The graph as stages that either compute or update, if it does both and can be divided so."""
+    nodes = needed_nodes(graph.nodes, graph.live)
+    ancestors, live = ancestors_in(nodes), set(graph.live)
+    state = _state_of(nodes, graph, ancestors)
+    stages: dict[int, list[Node]] = defaultdict(list)
+    stage_of: dict[int, int] = {}
+    computes = False
+    for node in nodes:
+        stage = max((stage_of[each] for each in node.operands if each >= 0), default=0)
+        updated = sum(state.get(ancestors.get(value, 0), 0) for value in node.values)
+        needs_memory = _needs_memory(node, live, ancestors)
+        # Even stages compute, and odd ones update. Batch norm does both, to little state.
+        if updated > SMALL_BYTES * needs_memory:
+            stage += stage % 2 == 0
+        elif needs_memory:
+            stage, computes = stage + stage % 2, True
+        stages[stage].append(node)
+        stage_of.update(dict.fromkeys(node.values, stage))
+    if not computes or not 1 < len(stages) <= _MOST_STAGES:
+        return None
+    return [stages[stage] for stage in sorted(stages)]

@@ -1,0 +1,121 @@
+"""Decides how each region runs, and finds its executables."""
+
+import threading
+from collections.abc import Iterator
+
+from deferfuse import spans
+from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.counters import counters
+from deferfuse.errors import RecompileError
+from deferfuse.graph.region import Region, decode
+from deferfuse.liveness.donation import SMALL_BYTES, stages_of
+from deferfuse.runtime import pieces
+from deferfuse.runtime.faults import Inbox
+from deferfuse.runtime.floor.places import places
+from deferfuse.runtime.floor.restless import recipe_unless_restless
+from deferfuse.runtime.launches import Launch, launch_of
+from deferfuse.runtime.pieces import Division, Op, Piece
+from deferfuse.runtime.plans import known_plans
+from deferfuse.runtime.pool import Pool
+from deferfuse.runtime.recipe_cache import RecipeCache
+from deferfuse.runtime.recipes import Recipe
+from deferfuse.shapes.policy import size_policy
+
+_MOST_STAGED_NODES = 2**17
+
+
+class Scheduler:
+    """It decides by counts, at the cut, so that no decision depends on the device's pace."""
+
+    def __init__(self, pool: Pool, ids: Iterator[int]) -> None:
+        # Guards the recipes, the pool and the order of cuts. Nothing waits while holding it.
+        self.lock = threading.RLock()
+        self.recipes = RecipeCache()
+        self._pool, self._ids = pool, ids
+        self._stages: RecentlyUsed[bytes, tuple[list[int], list[Piece]]] = RecentlyUsed(
+            _MOST_STAGED_NODES
+        )
+
+    def launches_for(self, region: Region, inbox: Inbox) -> list[Launch]:
+        """The caller holds the lock."""
+        launch = Launch(region, inbox)
+        if region.collective is not None:
+            launch.is_shared = launch.awaits_ranks = True
+            return [launch]
+        if (recipe := self.recipes.find_lone_op(region)) is not None:
+            self.assign(launch, recipe)
+            return [launch]
+        with spans.span("cache_lookup"):
+            live, stages = self._stages_of(region)
+            if stages:
+                launch.division = division = Division(region, live, self._ids)
+                staged = (launch_of(division, stage, inbox) for stage in stages)
+                parts = [part for each in staged for part in self._whole_or_restless(each)]
+            else:
+                parts = self._whole_or_restless(launch)
+        return (
+            parts if launch.division is None else [*parts, launch_of(launch.division, None, inbox)]
+        )
+
+    def _whole_or_restless(self, launch: Launch) -> list[Launch]:
+        chosen = recipe_unless_restless(launch.region, self.recipes, self._pool)
+        if isinstance(chosen, Recipe):
+            self.assign(launch, chosen)
+            return [launch]
+        launch.division = launch.division or Division(launch.region, chosen.graph.live, self._ids)
+        parts = []
+        for part, recipe in chosen.launches(launch.division, launch.piece, launch.inbox):
+            self.assign(part, recipe)
+            parts.append(part)
+        return parts
+
+    def _stages_of(self, region: Region) -> tuple[list[int], list[Piece]]:
+        """Its live values and its stages, unless it had better run whole."""
+        # State that is small beside the work is simply not donated.
+        if region.updated_bytes <= max(SMALL_BYTES, region.made_bytes // 4):
+            return [], []
+        if (known := self._stages.get(region.fingerprint)) is None:
+            graph = decode(region.fingerprint, known_plans)
+            runs = ([*map(Op.of, stage)] for stage in stages_of(graph) or ())
+            known = graph.live, pieces.split(runs, pieces.kept_by(region, graph.live))
+            self._stages.put(region.fingerprint, known, len(graph.nodes) + 16)
+        return known
+
+    def assign(self, launch: Launch, recipe: Recipe) -> None:
+        """Start on the recipe's executable, unless that is at hand. The caller holds the lock."""
+        launch.recipe = recipe
+        if (compiled := self._pool.tier1.get(recipe.key)) is not None:
+            counters.tier1_hits += 1
+        elif recipe.program.nodes:
+            launch.job = self._pool.request(recipe)
+            while size_policy.foreseen:
+                padding = size_policy.foreseen.pop()
+                self._pool.prepare(Recipe(padding.region, padding.graph, padding))
+        launch.compiled, launch.is_prepared = compiled, launch.job is None
+        if recipe.padding is not None:
+            # In a restless program, sizes that often come are no sign that they will stay.
+            may_compile = not places.are_restless and not self._pool.forbidden
+            size_policy.note_launch(launch.region, recipe.padding, may_compile)
+
+    def prepare(self, launch: Launch) -> None:
+        """Wait for a launch's executable. Several threads may, and none holds a lock."""
+        with self.lock:
+            if launch.is_prepared or launch.error is not None:
+                return
+            if launch.job is None:
+                self.assign(launch, launch.recipe or self.recipes.find(launch.region))
+            if (job := launch.job) is None:
+                return
+        job.wait()
+        with self.lock:
+            if launch.job is not job:
+                return
+            try:
+                launch.compiled, launch.is_prepared = self._pool.finish(job), True
+            except Exception as error:
+                if isinstance(error, RecompileError) or (padding := job.recipe.padding) is None:
+                    launch.error = error
+                else:
+                    padding.model.refuse(padding, error)
+                    launch.recipe = None
+            launch.job = None
