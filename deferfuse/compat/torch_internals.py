@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import or_
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OperatorBase
@@ -75,6 +75,8 @@ def forget_warning(module: ModuleType, name: str) -> None:
 # Modes and transforms
 
 without_modes = _python_dispatch._disable_current_modes
+Result = TypeVar("Result")
+
 without_function_overrides = _C.DisableTorchFunction
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 with_function_overrides = _C._EnableTorchFunction
@@ -108,6 +110,15 @@ def unobserved() -> Iterator[None]:
         _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
     ):
         yield
+
+
+def call_unobserved(function: Callable[..., Result], *arguments: Any) -> Result:
+    """`unobserved` for what runs in every step. It is quicker, and no Ctrl-C can leave it open."""
+    if _C._len_torch_dispatch_stack():
+        with unobserved():
+            return function(*arguments)
+    with without_function_overrides(), _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED):
+        return function(*arguments)
 
 
 def outside_the_block() -> contextlib.AbstractContextManager[None]:

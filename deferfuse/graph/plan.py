@@ -302,6 +302,7 @@ class _Resized(Plan):
         self.pattern, self.reads, self.results = model.pattern, model.reads, model.results
         self.random, self.checked, self.has_effect = model.random, model.checked, model.has_effect
         self.offset_count, self.id = model.offset_count, model.pattern ^ dimensions
+        self.template = model.template
 
     def _types(self, name: str) -> tuple[ArrayType, ...]:
         types, end = [], self._model._starts[name]

@@ -97,7 +97,9 @@ def stages_of(graph: Graph) -> list[list[Node]] | None:
         updated = sum(state.get(ancestors.get(value, 0), 0) for value in node.values)
         needs_memory = _needs_memory(node, live, ancestors)
         # Even stages compute, and odd ones update. Batch norm does both, to little state.
-        if updated > SMALL_BYTES * needs_memory:
+        if updated > SMALL_BYTES and needs_memory:
+            return None  # as attention over a cache, which no division can make safer
+        if updated and not needs_memory:
             stage += stage % 2 == 0
         elif needs_memory:
             stage, computes = stage + stage % 2, True

@@ -173,7 +173,7 @@ def copies(*names: str, otherwise: int | None = None) -> Callable[[Arguments], R
         given = [call[name] for name in names if call.get(name) is not None]
         operands = [each for one in given for each in (one if isinstance(one, list) else [one])]
         ranges = [each.range for each in operands if each.size]
-        return union(ranges + [between(otherwise, otherwise)] * (otherwise is not None))
+        return union(ranges if otherwise is None else [*ranges, between(otherwise, otherwise)])
 
     return rule
 

@@ -20,6 +20,7 @@ from deferfuse.runtime.runtime import runtime
 MOST_HELD_BYTES = 2**30
 # A forward and backward pass that makes this much is launched apart from the optimizer's step.
 LARGE_STEP_BYTES = 2**25
+_LEFTOVER_BYTES = 256
 
 _CUTS_AT_ONCE = {
     # Cutting where a loop ends lets an outer loop find it in the same phase each time.
@@ -38,6 +39,7 @@ class CutPolicy:
         """`around` is given each submission to call, by a frontend that must see it through."""
         self._tape, self._take, self._around = tape, tape.cut, around
         tape.most_held_bytes = MOST_HELD_BYTES
+        self._first_upload = -1  # that count at the first upload since the last cut
         self.inbox = Inbox()
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None
@@ -55,6 +57,16 @@ class CutPolicy:
         if pending:
             self._step_end = recorded
             self._tape.follow(b"", 0)
+
+    def before_upload(self, size: int) -> None:
+        """A batch begins a step. If what is pending is only bookkeeping, such as a logged loss
+        being reset, it is launched apart, or the whole step would be compiled with and without."""
+        self.cut_if_due()
+        self._tape.hold(size)
+        recorded, pending = self._tape.counts()
+        if self._first_upload < recorded - pending or not pending:
+            self._first_upload = recorded
+            self._tape.has_leftovers = pending > 0 and self._tape.made_bytes <= _LEFTOVER_BYTES
 
     def keep_whole(self) -> None:
         """Look for no loop until the next cut, however long the region grows."""
@@ -89,7 +101,7 @@ class CutPolicy:
             self._around(partial(runtime.submit, self._take, self.inbox, reason))
 
     def cut_at(self, place: int, reason: Reason, wait: bool | None = None) -> None:
-        """For another thread: end the region where the tape had recorded `place` entries."""
+        """End the region where the tape had recorded `place` entries."""
         cut: Callable[..., bool] = self._take
 
         def take(*arguments: object) -> bool:
@@ -165,6 +177,8 @@ class CutPolicy:
             return
         if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
             self.cut(reason)
+        elif cue == Cue.LEFTOVERS:
+            self.cut_at(self._first_upload, Reason.LEFTOVERS)
         elif cue == Cue.CHECKPOINT:
             self._examine()
         elif cue == Cue.ARRIVED and self._group:

@@ -13,6 +13,7 @@ class Tape(Protocol):
     frontend: Any  # asked for plans and cuts. The tape does not keep it alive
     most_held_bytes: int
     made_bytes: int  # of the tensors that the pending ops make
+    has_leftovers: bool  # until the next cut: cue when a forward pass begins
     # Whether a check was left to the device. Until that is cleared, the tape calls
     # `CutPolicy.wait_for_checks` before a write in place.
     has_open_checks: bool

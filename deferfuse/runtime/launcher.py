@@ -105,6 +105,8 @@ class Launcher:
             position, flags = in_flight[0]
             if not buffers.is_ready(flags):
                 return lambda: buffers.wait_for([flags])
+            if (error := buffers.wait_for([flags])) is not None:
+                launch.inbox.put(Fault.of(error), is_urgent=True)
             self.passed = max(self.passed, position)
             in_flight.popleft()
         # A value must not be replaced by one that is made from a launch which may yet fail. And

@@ -49,7 +49,9 @@ class Piece(NamedTuple):
 
 
 def _piece(ops: Sequence[Op], needed_later: set[int]) -> Piece:
-    numbers, inputs, program = {UNINITIALIZED: UNINITIALIZED}, [], []
+    numbers = {UNINITIALIZED: UNINITIALIZED}
+    inputs: list[int] = []
+    program: list[int] = []
     values, made = [value for op in ops for value in op.values], count()
     for op in ops:
         known_plans.setdefault(op.plan.id, op.plan)

@@ -135,7 +135,8 @@ class LaunchQueue:
             return partial(self._agree if launch.awaits_ranks else self._scheduler.prepare, launch)
         names_op = isinstance(error, CompileError) and error.node is not None
         if launch.is_shared or names_op or is_out_of_memory(error):
-            return self._handle(launch, error)
+            self._handle(launch, error)
+            return None
 
         def raise_and_keep() -> None:
             """No op is to blame, so the launch may succeed later."""

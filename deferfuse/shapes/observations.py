@@ -68,7 +68,7 @@ def _traced_outline(plan: Plan, inputs: Sequence[int]) -> Repeater:
 
 
 class Observer:
-    """The caller holds the runtime's lock."""
+    """The caller holds the scheduler's lock."""
 
     def __init__(self) -> None:
         self._forms: Probation[tuple[int, tuple[int, ...]], Form] = Probation(

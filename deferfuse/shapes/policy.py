@@ -32,7 +32,7 @@ UNEXPLAINED = "its sizes could not be analysed"
 
 
 class SizePolicy:
-    """The caller holds the runtime's lock."""
+    """The caller holds the scheduler's lock."""
 
     def __init__(self) -> None:
         self.exact_scopes: list[None] = []  # one for each that is open, on any thread

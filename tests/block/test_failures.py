@@ -75,9 +75,11 @@ def interrupted_at(number, function):
     events = itertools.count()
 
     def interrupt(frame, event, argument):
-        if event in ("call", "return") and "deferfuse" in frame.f_code.co_filename:  # noqa: SIM102
-            if next(events) == number:
-                raise KeyboardInterrupt
+        code = frame.f_code
+        # Closing an unfinished generator is such a call, in which no real signal is handled.
+        is_ours = "deferfuse" in code.co_filename and code.co_name != "<genexpr>"
+        if event in ("call", "return") and is_ours and next(events) == number:
+            raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
     try:

@@ -18,15 +18,15 @@ programs = {}  # by key
 
 
 def watch():
-    launch = runtime._queue._launch
+    follow = runtime._launcher._follow
 
-    def watched(region, recipe, *others):
+    def watched(launch, recipe, compiled):
         if recipe.program.ranks:
             programs[recipe.key] = recipe.program
             launched.append(recipe.key)
-        return launch(region, recipe, *others)
+        return follow(launch, recipe, compiled)
 
-    runtime._queue._launch = watched
+    runtime._launcher._follow = watched
 
 
 @cache

@@ -33,7 +33,7 @@ def essentials(made):
         for (_, dtype), shape, strides, size in made.fresh
     ]
     wiring = plan.reads, plan.results, plan.flows, plan.replaces, plan.word_count, plan.weight
-    binding = made.offsets, made.written, made.slots, made.returns, made.indices, made.repeatable
+    binding = made.offsets, made.written, made.slots, made.returns, made.repeatable
     return plan.template, plan.name, wiring, binding, fresh, [each.size for each in plan.storages]
 
 

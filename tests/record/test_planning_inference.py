@@ -165,7 +165,7 @@ def test_results_larger_than_the_host_are_planned(fused):
         lambda x: x @ x,
         lambda x: x.repeat(2, 2),
         lambda x: torch.rot90(x),
-        lambda x: torch.div(x.long(), x.long(), rounding_mode="floor"),
+        lambda x: torch.div(x.long(), x.long() + 1, rounding_mode="floor"),
         lambda x: torch._foreach_mul([x], 2),
         lambda x: functional.conv1d(x[None], x[..., None]),
     ],

@@ -75,7 +75,7 @@ def test_planning_keeps_no_tensor_alive(fused, size):
     try:
         x = on_device(size, size + 17).double()
         # Lowered, with a retried trial, foreach, and decomposed.
-        torch._foreach_add([x.sin() @ x.T, x.long() % (x.long() + 99)], 1)
+        torch._foreach_add([x.sin() @ x.T, x.long() % 99], 1)
         torch.heaviside(x.cos(), x).diag_embed()
         del x
         torch.tpu.synchronize()
@@ -165,7 +165,7 @@ def test_a_cache_hit_analyzes_nothing(fused, monkeypatch):
 
 
 def test_flickering_liveness_stops_compiling(fused, monkeypatch):
-    monkeypatch.setattr(runtime._queue, "recipes", RecipeCache())
+    monkeypatch.setattr(runtime._scheduler, "recipes", RecipeCache())
     x = on_device(7)
     for pattern in range(1, 64):
         results = [x * index for index in range(6)]

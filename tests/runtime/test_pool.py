@@ -31,7 +31,7 @@ def test_the_host_records_on_while_a_graph_compiles(fused, gate):
         weight.square().sum().backward()
         optimizer.step()
     # The last step is cut at the next op or read.
-    assert len(runtime._queue.regions) == 3
+    assert len(runtime._queue.launches) == 3
     gate.set()
     assert weight.tolist() == [0.5**4] * 17
     assert deferfuse.stats().compiles <= 2

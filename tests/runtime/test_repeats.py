@@ -10,7 +10,7 @@ import deferfuse
 from deferfuse.graph.region import op_count
 from deferfuse.record import loops, native
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.queue import LaunchQueue
+from deferfuse.runtime.scheduler import Scheduler
 from deferfuse.runtime.runtime import runtime
 from tests.support import assert_matches_cpu, on_device
 
@@ -125,9 +125,7 @@ def regions(monkeypatch):
     """The regions that are cut, which are dropped instead of being compiled."""
     seen = []
     with monkeypatch.context() as patch:
-        patch.setattr(
-            LaunchQueue, "_run_queued", lambda self, region, wait: seen.append(region) or True
-        )
+        patch.setattr(Scheduler, "launches_for", lambda _, region, inbox: seen.append(region) or [])
         yield seen
         torch.tpu.synchronize()
 
@@ -184,9 +182,9 @@ def test_nothing_grows_over_thousands_of_steps():
         torch.tpu.synchronize()
         tables = (
             runtime._values.buffers,
-            runtime._queue.recipes.recipes,
+            runtime._scheduler.recipes.recipes,
             runtime._pool.tier1,
-            runtime._values.errors.unsettled,
+            runtime._queue.launches,
         )
         return [*map(len, tables), torch.accelerator.memory_allocated()]
 

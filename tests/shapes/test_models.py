@@ -43,7 +43,7 @@ def generate(model, length, **options):
 )
 def test_greedy_generation(name):
     # With another model's recipes, the policy would never see the regions that lead to the loop.
-    runtime._queue.recipes = RecipeCache()
+    runtime._scheduler.recipes = RecipeCache()
     model = language_model(name).eval()
     # The first prompt has as many tokens as the small models have heads.
     expected = {length: generate(model, length, do_sample=False) for length in (6, 9, 4)}

@@ -108,9 +108,10 @@ def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
     if isinstance(buffer, hollow.HollowBuffer):
         return buffer.read()
-    # This raises if its launch has failed, where reading it would abort the process.
-    with spans.span("wait"):
-        buffer.block_until_ready()
+    # On the CPU this raises if the buffer could not be allocated, where reading it would abort.
+    if spans.enabled or client.backend().is_host:
+        with spans.span("wait"):
+            buffer.block_until_ready()
     with spans.span("transfer_to_host"):
         return np.asarray(jax_internals.to_numpy(buffer, id(buffer) in _prefetched), order="C")
 

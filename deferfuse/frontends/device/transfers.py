@@ -35,9 +35,7 @@ _SMALL_BYTES = 2**16
 
 def store(tensor: torch.Tensor, array: np.ndarray, blocks: bool = True) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
-    own = native.shim.own_tape()
-    own.frontend.cuts.cut_if_due()
-    own.hold(array.nbytes)
+    own_cuts().before_upload(array.nbytes)
     collect()
     kind = ArrayType(array.shape, array.dtype)
     facts = None if hollow.is_on() and not hollow.keeps(kind) else Facts.of_upload(array)

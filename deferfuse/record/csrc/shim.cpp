@@ -198,6 +198,7 @@ void bind_tape(py::module_& module) {
       .def_readwrite("frontend", &Tape::frontend)
       .def_readwrite("most_held_bytes", &Tape::most_held_bytes)
       .def_readwrite("has_open_checks", &Tape::has_open_checks)
+      .def_readwrite("has_leftovers", &Tape::has_leftovers)
       .def_readonly("made_bytes", &Tape::made_bytes)
       .def_property_readonly("has_pending_checks", [](Tape& tape) { return locked(tape, [&] { return !tape.lines.empty(); }); })
       .def_property_readonly("cut", [](Tape& tape) {

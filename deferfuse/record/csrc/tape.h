@@ -25,7 +25,7 @@ constexpr int64_t kFirstInput = -2;
 constexpr int64_t kHostMemory = -2;
 constexpr int64_t kFirstCheckpoint = 128;
 constexpr int64_t kReach = 64;
-enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle };
+enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle, kLeftovers };
 
 // Guards every tape, every cell and the table of plans.
 inline std::mutex& recording_lock = *new std::mutex;
@@ -164,7 +164,7 @@ struct Tape {
   Words expected;
   size_t matched = 0;
   int64_t checkpoint = kFirstCheckpoint;
-  bool after_backward = false;
+  bool after_backward = false, has_leftovers = false;
   int64_t held_bytes = 0, most_held_bytes = INT64_MAX;
   Words bundle_sources;
   int64_t bundled_ops = 0, bundled_weight = 0;
@@ -252,6 +252,7 @@ struct Tape {
   // Whether Python should consider a cut before the op with this token.
   Cue cue(int64_t token, bool starts_forward, bool is_bundle) const {
     if (after_backward && starts_forward) return kNewStep;
+    if (has_leftovers && starts_forward) return kLeftovers;
     if (held_bytes > most_held_bytes && pending > 0) return kFull;
     if (expected.empty() && pending >= checkpoint) return kCheckpoint;
     if (!expected.empty() && matched >= expected.size()) return kArrived;
@@ -296,7 +297,7 @@ struct Tape {
     input_cells.clear();
     pending = held_bytes = bundled_ops = bundled_weight = 0;
     checkpoint = kFirstCheckpoint;
-    after_backward = false;
+    after_backward = has_leftovers = false;
   }
 };
 

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import OrderedDict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,14 @@ MOST_ELEMENTS, MOST_BYTES = 2**21, 2**26
 _LEAST_COUNTED_BYTES = 256
 
 
+class Cases(NamedTuple):
+    """Of a value that was computed, element by element, from a `switch` of zeros and ones."""
+
+    switch: "Facts"
+    where_low: Range
+    where_high: Range
+
+
 class Facts:
     """A value's elements, in the order of its storage, or else their range."""
 
@@ -24,9 +33,7 @@ class Facts:
         self.known, self.dtype = known, dtype
         # Whether the device has these very elements. It may round floats otherwise.
         self.is_exact = is_exact
-        # For a value that was computed from one of zeros and ones: that value's facts, and the
-        # ranges where it is 0 and where it is 1.
-        self.cases: tuple[Facts, Range, Range] | None = None
+        self.cases: Cases | None = None
         # An array that owns no memory is a view of a block's storage.
         if isinstance(known, np.ndarray) and known.base is None:
             kept.add(self, known.nbytes)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from deferfuse.backends.pjrt import buffers
-from deferfuse.compat.torch_internals import unobserved
+from deferfuse.compat.torch_internals import call_unobserved
+from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Node
@@ -128,16 +129,19 @@ class _Evaluation:
                 numbers[node.first_word : node.first_word + plan.word_count],
                 offsets[node.first_offset : node.first_offset + plan.offset_count],
             )
-            if still_open is not None and plan.checked and not _passes(start(self._budget), plan):
-                still_open.append(node)
+            is_asked = still_open is not None and plan.checked
+            if is_asked and not _passes(start(self._budget), plan.name, plan.line):
+                cast(list[Node], still_open).append(node)
             values.update(zip(node.values, self._results(start(self._budget)), strict=True))
         return values
 
-    def open_checks(self, origin: Origin) -> list[Plan] | list[Node]:
+    def open_checks(self, origin: Origin) -> list[Any]:
         _, plan, numbers, offsets, operands = origin.describe()
         if isinstance(plan, Plan):
-            return [] if self._start(plan, operands, numbers, offsets).passes() else [plan]
-        self.go_over(plan, operands, numbers, offsets, still_open := [])
+            run = self._start(plan, operands, numbers, offsets)
+            return [] if _passes(run, plan.name, None) else [plan]
+        still_open: list[Node] = []
+        self.go_over(plan, operands, numbers, offsets, still_open)
         return still_open
 
 
@@ -152,21 +156,20 @@ def _once(lookup: Lookup) -> Lookup:
     return cached
 
 
-def _passes(run: HostRun, plan: Plan) -> bool:
+def _passes(run: HostRun, name: str, line: str | None) -> bool:
     try:
         return run.passes()
     except Exception as error:
-        error.add_note(f"It came from {plan.name} at {plan.line}, in a compiled graph.")
+        error.add_note(f"It was raised by {name} at {line or user_line()}.")
         raise
 
 
-def open_checks(origin: Origin) -> list[Plan] | list[Node]:
+def open_checks(origin: Origin) -> list[Any]:
     """What the host cannot decide of a call: its plan, or some of a compiled graph's nodes.
 
     Raises the CPU's error if it knows that a check fails.
     """
-    with unobserved():
-        return _Evaluation().open_checks(origin)
+    return call_unobserved(_Evaluation().open_checks, origin)
 
 
 def known_elements(source: Source) -> np.ndarray | None:
@@ -179,8 +182,7 @@ def known_elements(source: Source) -> np.ndarray | None:
         plans = (plan for _, (_, plan, *_) in calls)
         if sum(getattr(plan, "result_bytes", 0) for plan in plans) > _MOST_FOR_A_READ:
             return None
-        with unobserved():
-            results = _Evaluation().conclude(calls)
+        results = call_unobserved(_Evaluation().conclude, calls)
     facts = results[result]
     if facts is None or not facts.is_exact or not isinstance(facts.known, np.ndarray):
         return None

@@ -17,7 +17,7 @@ from deferfuse.ops import ranges, schemas
 from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.ranges import Operand, Range, Verdict
 from deferfuse.ops.registry import OpSpec
-from deferfuse.record.knowledge.facts import MOST_ELEMENTS, ZEROS, Facts, elements_of
+from deferfuse.record.knowledge.facts import MOST_ELEMENTS, ZEROS, Cases, Facts, elements_of
 from deferfuse.record.knowledge.tracking import only_copies, runs_on_host
 from deferfuse.record.planning.steps import flatten
 from deferfuse.record.planning.trials import same_random_state
@@ -174,13 +174,12 @@ class HostRun:
             for view, result in zip(destinations, results, strict=True):
                 self._write_elements(view, result, is_exact)
             return
-        found = _ranges_of(step, call)
         cases = self._cases(step, call)
-        if cases is not None:
-            found = [ranges.union(cases[1:])]
+        found = _ranges_of(step, call) if cases is None else [ranges.union(cases[1:])]
         for index, view in enumerate(destinations):
             self._write_range(view, found[index] if index < len(found) else None)
-        if cases is not None and (facts := self._written[destinations[0].storage]) is not None:
+        facts = self._written[destinations[0].storage]
+        if cases is not None and facts is not None and _tell_more(cases):
             facts.cases = cases
 
     def _compute(self, step: Step, call: Call) -> Sequence[Any] | None:
@@ -227,43 +226,52 @@ class HostRun:
             else:
                 rest = old.known if isinstance(old.known, Range) else Range.of(old.known)
                 found = ranges.union([found, rest])
-        self._written[view.storage] = found and Facts(found, view.dtype)
+        self._written[view.storage] = None if found is None else Facts(found, view.dtype)
 
-    def _cases(self, step: Step, call: Call) -> tuple[Facts, Range, Range] | None:
+    def _cases_of(self, view: Any, result: View, operand: Operand) -> Cases | None:
+        """For an operand whose elements line up with the result's."""
+        layout = result.shape, result.strides
+        if not isinstance(view, View) or (view.shape, view.strides) != layout:
+            return None
+        facts = self._facts(view.storage) if self._covers(view) else None
+        if facts is None or facts.dtype != view.dtype or view.dtype.kind not in "biu":
+            return None
+        if facts.cases is not None or not operand.lies_in(0, 1):
+            return facts.cases
+        low, high = operand.range.low, operand.range.high
+        return Cases(facts, ranges.between(low, low), ranges.between(high, high))
+
+    def _cases(self, step: Step, call: Call) -> Cases | None:
         """The ranges of an elementwise result where an operand of zeros and ones is each.
 
         Or `token * going + padding * (1 - going)`, in `generate`, would be as large as their sum.
         """
-        result = step.destinations[0]
-        if not cast(OpSpec, step.rule).fuses or result is None or not self._covers(result):
+        result, spec = step.destinations[0], cast(OpSpec, step.rule)
+        if not spec.fuses or spec.range is None or result is None or not self._covers(result):
             return None
-        names = ["self"] if step.op is None else _positional(step.op, frozenset())
-        found: dict[str, tuple[Facts, Range, Range]] = {}
-        for name, view in zip(names, step.arguments, strict=False):
-            layout = result.shape, result.strides
-            if not isinstance(view, View) or (view.shape, view.strides) != layout:
-                continue
-            facts = self._facts(view.storage) if self._covers(view) else None
-            if facts is None or facts.dtype != view.dtype or view.dtype.kind not in "biu":
-                continue
-            if facts.cases is not None:
-                found[name] = facts.cases
-            elif call[name].lies_in(0, 1):
-                low, high = call[name].range.low, call[name].range.high
-                found[name] = facts, ranges.between(low, low), ranges.between(high, high)
-        if not found:
+        names = zip(_positional(step.op, spec.keywords), step.arguments, strict=False)
+        found = {name: self._cases_of(view, result, call[name]) for name, view in names}
+        switch = next((each.switch for each in found.values() if each is not None), None)
+        if switch is None:
             return None
-        switch, outcomes = next(iter(found.values()))[0], []
-        for case in (1, 2):
+        outcomes = []
+        for case in ("where_low", "where_high"):
             narrowed = {
-                name: Operand(call[name].shape, call[name].dtype, partial(cases.__getitem__, case))
+                name: Operand(call[name].shape, call[name].dtype, partial(getattr, cases, case))
                 for name, cases in found.items()
-                if cases[0] is switch
+                if cases is not None and cases.switch is switch
             }
-            outcomes += _ranges_of(step, call | narrowed)[:1] or [None]
-        if None in outcomes:
+            outcomes += filter(None, _ranges_of(step, call | narrowed))
+        if len(outcomes) < 2:
             return None
-        return switch, outcomes[0].stored_as(result.dtype), outcomes[1].stored_as(result.dtype)
+        return Cases(switch, *(each.stored_as(result.dtype) for each in outcomes))
+
+
+def _tell_more(cases: Cases) -> bool:
+    """A value of zeros and ones that the switch does not decide makes a better switch itself."""
+    whole = ranges.union(cases[1:])
+    is_decided = all(each.low == each.high for each in cases[1:])
+    return cases.where_low != cases.where_high and (is_decided or whole.low < 0 or whole.high > 1)
 
 
 def _ranges_of(step: Step, call: Call) -> list[Any]:
