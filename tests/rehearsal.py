@@ -113,7 +113,8 @@ def rehearsing():
             patch.setattr(owner, name, lambda *arguments: method(original, *arguments))
 
         patch.setattr(type(client.backend()), "is_host", False)
-        patch.setattr(runtime._launcher, "fails_late", False)
+        patch.setattr(type(client.backend()), "fails_late", False)
+        patch.setattr(type(client.backend()), "sure_bytes", 0)
         patch.setattr(client, "_local_memory", lambda: accelerator.memory)
         patch.setattr(client, "free_memory", accelerator.free_memory)
         wrap(buffers, "_put", accelerator.put)

@@ -35,6 +35,9 @@ class Backend:
     is_host: ClassVar[bool] = False
     # A launch takes its memory once it runs, so running out shows only in its results.
     fails_late: ClassVar[bool] = False
+    # But not one that needs at most this much, unless the one item of the next is true.
+    sure_bytes: ClassVar[int] = 0
+    is_short_of_memory: Sequence[int] = (False,)
     emulates_int64: ClassVar[bool] = False
     sorts_slowly: ClassVar[bool] = False
     # Its compiler is slow for each kernel, so a foreach op treats its small tensors as one.

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Entry = TypeVar("Entry")
@@ -16,6 +16,9 @@ class RecentlyUsed(Generic[Key, Entry]):
         self.cost = 0
         self._entries: OrderedDict[Key, Entry] = OrderedDict()
         self._costs: dict[Key, int] = {}
+        # Entries under other names, for a look-up that costs one call. Adding or evicting an entry
+        # empties it, so that what is in use is soon seen to be.
+        self.shortcuts: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -28,6 +31,7 @@ class RecentlyUsed(Generic[Key, Entry]):
 
     def put(self, key: Key, entry: Entry, cost: int = 1) -> None:
         """Add an entry. The newest one stays even if it is over the limit by itself."""
+        self.shortcuts.clear()
         self.cost += cost - self._costs.get(key, 0)
         self._costs[key] = cost
         self._entries[key] = entry
@@ -36,6 +40,7 @@ class RecentlyUsed(Generic[Key, Entry]):
             self.evict(1)
 
     def evict(self, count: int) -> None:
+        self.shortcuts.clear()
         for _ in range(count):
             oldest = self._entries.popitem(last=False)[0]
             self.cost -= self._costs.pop(oldest)
@@ -43,4 +48,5 @@ class RecentlyUsed(Generic[Key, Entry]):
     def clear(self) -> None:
         self._entries.clear()
         self._costs.clear()
+        self.shortcuts.clear()
         self.cost = 0

@@ -76,6 +76,8 @@ class Rule(Protocol):
     def per_item(self) -> bool: ...
     @property
     def reuses_operands(self) -> bool: ...
+    @property
+    def unfolds(self) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +185,8 @@ class Plan:
         self.line = line  # where the plan was first needed
         self.random = any("seed" in step.rule.needs for step in steps)
         self.checked = any("require" in step.rule.needs for step in steps)
+        self.multiplies = any("precision" in step.rule.needs for step in steps)
+        self.unfolds = any(step.rule.unfolds for step in steps)
         self.reuses_operands = any(step.rule.reuses_operands for step in steps)
         self.has_effect = any(step.rule.effect for step in steps)
         self.word_count = len(slots) + SEED_WORDS * self.random

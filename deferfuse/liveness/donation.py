@@ -1,25 +1,23 @@
 """Keeps the work that needs memory apart from the launches that hold the program's state.
 
 A launch that fails has already taken its donated inputs. So an input is donated only to an update
-in place, and only by a launch that needs next to no memory beside that.
+in place, and only by a launch that needs little memory beside that.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from deferfuse.graph.plan import LIGHT, Plan
+from deferfuse.graph.plan import LIGHT
 from deferfuse.graph.region import Graph, Node
 from deferfuse.liveness.analysis import ancestors_in, needed_nodes
 
 # Writing this much anew costs less than one more launch would.
 SMALL_BYTES = 2**20
+# A launch that needs no more can be made sure of its memory beforehand.
+_LIGHT_BYTES = 2**23
 # A region that goes back and forth more often, as over a decoder's cache, runs whole.
 _MOST_STAGES = 6
-
-
-def _needs_workspace(plan: Plan) -> bool:
-    """Products and convolutions, whose libraries take memory that no compiler plans for."""
-    return any("precision" in step.rule.needs for step in plan.steps)
 
 
 def _new_bytes(node: Node, updates: Collection[int]) -> dict[int, int]:
@@ -28,18 +26,19 @@ def _new_bytes(node: Node, updates: Collection[int]) -> dict[int, int]:
     return {value: kind.nbytes for value, kind in results if value not in updates}
 
 
-def _needs_memory(node: Node, live: Collection[int], updates: Collection[int]) -> bool:
+def _needed_bytes(node: Node, live: Collection[int], updates: Collection[int]) -> float:
+    """The most memory that it takes, beyond that of the values that it replaces."""
+    if node.plan.unfolds:
+        return math.inf
     sizes, steps = _new_bytes(node, updates), node.plan.steps
-    if all(step.rule.weight == LIGHT or step.rule.per_item for step in steps):
-        # It is fused into its readers, and so only what is kept takes memory.
-        return sum(size for value, size in sizes.items() if value in live) > SMALL_BYTES
-    return sum(sizes.values()) > SMALL_BYTES or _needs_workspace(node.plan)
+    # Such an op is fused into its readers, and so only what is kept takes memory.
+    is_fused = all(step.rule.weight == LIGHT or step.rule.per_item for step in steps)
+    return sum(size for value, size in sizes.items() if value in live or not is_fused)
 
 
 def is_light(nodes: Sequence[Node], live: Collection[int]) -> bool:
-    """Whether these ops need next to no memory beyond that of the values that they replace."""
     kept, updates = set(live), ancestors_in(nodes)
-    return not any(_needs_memory(node, kept, updates) for node in nodes)
+    return sum(_needed_bytes(node, kept, updates) for node in nodes) <= _LIGHT_BYTES
 
 
 def _state_of(nodes: Sequence[Node], graph: Graph, ancestors: dict[int, int]) -> dict[int, int]:
@@ -87,6 +86,8 @@ def safe_donors(graph: Graph) -> set[int]:
 def stages_of(graph: Graph) -> list[list[Node]] | None:
     """The graph as stages that either compute or update, if it does both and can be divided so."""
     nodes = needed_nodes(graph.nodes, graph.live)
+    if is_light(nodes, graph.live):
+        return None
     ancestors, live = ancestors_in(nodes), set(graph.live)
     state = _state_of(nodes, graph, ancestors)
     stages: dict[int, list[Node]] = defaultdict(list)
@@ -95,7 +96,7 @@ def stages_of(graph: Graph) -> list[list[Node]] | None:
     for node in nodes:
         stage = max((stage_of[each] for each in node.operands if each >= 0), default=0)
         updated = sum(state.get(ancestors.get(value, 0), 0) for value in node.values)
-        needs_memory = _needs_memory(node, live, ancestors)
+        needs_memory = node.plan.multiplies or _needed_bytes(node, live, ancestors) > SMALL_BYTES
         # Even stages compute, and odd ones update. Batch norm does both, to little state.
         if updated > SMALL_BYTES and needs_memory:
             return None  # as attention over a cache, which no division can make safer

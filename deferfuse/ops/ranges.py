@@ -7,10 +7,9 @@ its op computes in integers.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -26,14 +25,13 @@ _MOST_SPANS = 3
 _CHUNK = 2**16  # elements, so that a large array is read from memory once for each pass
 
 
-@dataclass(frozen=True, slots=True)
-class Range:
+class Range(NamedTuple):
     """Every element lies in one of the spans, which are in order."""
 
     spans: tuple[Span, ...]
     is_tight: bool = False  # each end of each span is an element
     rises: bool = False  # no element is less than the one before it in memory
-    parts: tuple["Range", ...] = ()  # of the storage's equal parts, if they differ
+    parts: tuple[Any, ...] = ()  # the ranges of the storage's equal parts, if they differ
 
     @property
     def low(self) -> float:
@@ -97,36 +95,47 @@ def union(ranges: Iterable[Range]) -> Range:
 
 
 class Operand:
-    """A tensor or a number of a call. `look` gives its elements, or else their range."""
+    """A tensor or a number of a call. `look(at)` gives its elements, or else their range."""
+
+    _known: np.ndarray | Range | None = None
+    _range: Range | None = None
+    bad_element: float = 0  # once `lies_in` has failed by the range alone
 
     def __init__(
-        self, shape: Sizes, dtype: np.dtype, look: Callable[[], np.ndarray | Range]
+        self, shape: Sizes, dtype: np.dtype, look: Callable[[Any], np.ndarray | Range], at: Any
     ) -> None:
-        self.shape, self.dtype, self._look = shape, dtype, look
-        self.ndim, self.size = len(shape), math.prod(shape)
-        self.bad_element: float = 0  # once `lies_in` has failed by the range alone
+        self.shape, self.dtype, self._look, self._at = shape, dtype, look, at
 
-    @cached_property
-    def _known(self) -> np.ndarray | Range:
-        return self._look()
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def data(self) -> np.ndarray | None:
-        return None if isinstance(self._known, Range) else self._known
+        if self._known is None:
+            self._known = self._look(self._at)
+        return self._known if isinstance(self._known, np.ndarray) else None
 
-    @cached_property
+    @property
     def range(self) -> Range:
-        return self._known if isinstance(self._known, Range) else Range.of(self._known)
+        if self._range is None:
+            data = self.data
+            self._range = cast(Range, self._known) if data is None else Range.of(data)
+        return self._range
 
     def lies_in(self, low: float, high: float, ignored: int | None = None) -> Verdict:
         """Whether each element is `ignored`, or between `low` and `high`, inclusive."""
         if self.size == 0:
             return True
         if (data := self.data) is not None:
-            if low <= data.min().item() and data.max().item() <= high:
-                return True
-            return ignored is not None and bool(
-                ((low <= data) & (data <= high) | (data == ignored)).all()
+            inside = (low <= data) & (data <= high)
+            return bool(
+                np.count_nonzero(inside if ignored is None else inside | (data == ignored))
+                == data.size
             )
         spans = [span for span in self.range.spans if span != (ignored, ignored)]
         outside = [end for span in spans for end in span if not low <= end <= high]

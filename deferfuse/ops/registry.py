@@ -139,6 +139,11 @@ class OpSpec:
     def per_item(self) -> bool:
         return Shapes.PER_ITEM in self.shapes
 
+    @property
+    def unfolds(self) -> bool:
+        """Whether its library may need a workspace of many times its tensors' size."""
+        return Shapes.CONVOLUTION in self.shapes
+
 
 LOWERINGS: dict[Op, OpSpec] = {}
 UNLOWERED: dict[Op, OpSpec] = {}

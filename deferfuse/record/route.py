@@ -97,22 +97,25 @@ def route(
 def decide_checks(
     frontend: Frontend, origin: origins.Origin, overwrites: bool
 ) -> tuple[int, list[int]] | None:
-    """None if the host knows that a call's checks pass. Otherwise the id to record, and the
+    """None if the host knows that any such call's checks pass. Otherwise the id to record, and the
     user's line for each check that is left to the device."""
     try:
-        still_open = origins.open_checks(origin)
+        still_open, is_general = origins.decide(origin)
     except Exception:
         frontend.cuts.wait_for_checks()  # the CPU would have stopped at an earlier bad op
         raise
-    if not still_open:
+    if is_general and not still_open:
         return None
-    if isinstance(meaning := origin.describe()[1], Plan):
-        recorded, lines = meaning, [user_line()]
+    if isinstance(meaning := origin.describe()[0], Plan):
+        identity = meaning.id if still_open else meaning.unchecked_id
+        lines = [user_line() for _ in still_open]
     else:
-        recorded, lines = meaning.bundle.checking(still_open), [n.plan.line for n in still_open]
-        known_plans[recorded.id] = recorded
-    frontend.cuts.expect_check(lines[0], overwrites)
-    return recorded.id, [*map(line_number, lines)]
+        recorded = meaning.bundle.checking(still_open)
+        identity, lines = recorded.id, [node.plan.line for node in still_open]
+        known_plans[identity] = recorded
+    if lines:
+        frontend.cuts.expect_check(lines[0], overwrites)
+    return identity, [*map(line_number, lines)]
 
 
 def operator_named(name: str, overload: str) -> Operator:

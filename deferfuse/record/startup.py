@@ -62,13 +62,13 @@ def _open() -> None:
     modes.global_mode()
     config.fast_path()
     client.device()
-    runtime.start(on_failure=_forget_origins)
     ops.load()
     if client.backend().rounds_products:
         context.report_medium_as_default()
     if native.shim is not None:
         client.backend().take_kernels(native.shim)
         native.shim.start(route, call.LANDMARKS)
+    runtime.start(on_failure=_forget_origins)
 
 
 def _forget_origins(position: int) -> None:

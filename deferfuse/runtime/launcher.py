@@ -2,13 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from functools import partial
+from itertools import count, takewhile
 
 import numpy as np
 
 from deferfuse import spans
+from deferfuse.backends.base import Backend
 from deferfuse.backends.pjrt import buffers, client
-from deferfuse.backends.pjrt.buffers import Buffer
+from deferfuse.backends.pjrt.buffers import Buffer, DeviceError
 from deferfuse.counters import counters
 from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.runtime.building import Compiled
@@ -25,6 +27,7 @@ from deferfuse.runtime.values import ValueTable
 _MOST_IN_FLIGHT = 2
 # Asking about memory costs as much as a small launch.
 _LARGE_BYTES = 2**24
+_SLACK_BYTES = 2**22
 _MOST_SPARE_BYTES = 2**31
 
 Observer = Callable[[Region, Recipe], None]
@@ -40,97 +43,123 @@ class Launcher:
 
     def __init__(self, values: ValueTable, pool: Pool) -> None:
         self.observer: Observer | None = None
-        self.fails_late = False  # the backend's, once that is open
+        self.backend = Backend()  # until the platform is open
         self.in_flight: deque[tuple[int, Buffer]] = deque()  # flags, by the launch's position
         self.passed = 0  # the device is known to be done with every region before this id
         self._values, self._pool = values, pool
         self._sound = 0  # every value below this id is known to be complete, or to have failed
+        self._may_have_failed = False  # since then, a launch that may fail late has been started
         self._reserved = 0  # the most bytes that the allocator has been seen to supply
 
     def start(self, launch: Launch) -> Wait | None:
         """Start a launch that is prepared, unless that would be too early."""
         region, recipe, compiled = launch.region, launch.recipe, launch.compiled
-        values, table = self._values, self._values.buffers
-        if region.dropped or region.loans or launch.division:
-            whole = launch.division.region if launch.division else region
+        values, table, first = self._values, self._values.buffers, region.first
+        whole = region if launch.division is None else launch.division.region
+        if whole.dropped:
             values.release(whole.dropped)
+        if whole.loans:
             values.borrow(whole)
         if recipe is None or compiled is None:
             launch.is_started = True
             return None
+        executable = compiled.executable
         # The results are there already if Ctrl-C came just after the launch.
-        if region.first + recipe.places[0] not in table:
-            needs = compiled.executable.needs
-            replaces = recipe.writes and bool(region.consumed or region.overwritten)
-            may_wait = replaces or needs >= _LARGE_BYTES or self.in_flight
-            if may_wait and (wait := self._obstacle(launch, replaces, needs)) is not None:
-                return wait
+        if first + recipe.places[0] not in table:
             ids = region.inputs
             if recipe.inputs is not None:
                 ids = tuple([ids[at] for at in recipe.inputs])
-            if values.failed and not values.failed.keys().isdisjoint(ids):
-                raise MissingInput
-            if replaces and launch.inbox.is_urgent and not launch.goes_on_after_failure:
-                raise MissingInput
-            if self.observer is not None:
-                self.observer(region, recipe)
-            if region.overwritten and recipe.is_light:
-                values.release(region.overwritten)
-            if needs >= _LARGE_BYTES:
-                self._check_room(needs, bool(recipe.program.donations))
-            if recipe.padding or (values.true_shapes and values.true_shapes.keys() & ids):
-                self._pad(launch, recipe, compiled)
+            # Strict mode comes here for each op, and most need no more than this test.
+            is_special = recipe.writes or recipe.padding or executable.needs >= _LARGE_BYTES
+            is_special = is_special or values.failed or values.true_shapes or self.in_flight
+            if (is_special or self.observer) and (
+                wait := self._clear_way(launch, recipe, compiled, ids)
+            ):
+                return wait
             arguments = [*map(table.__getitem__, ids)]
             if recipe.has_vectors:
                 arguments += recipe.vectors(region)
-            results = map(region.first.__add__, recipe.places)
+            results = count(first) if recipe.is_dense else map(first.__add__, recipe.places)
             if spans.enabled:
                 with launch_span(region, recipe):
-                    compiled.executable.launch(arguments, results, table)
+                    executable.launch(arguments, results, table)
             else:
-                compiled.executable.launch(arguments, results, table)
+                executable.launch(arguments, results, table)
             counters.launches += 1
         if recipe.footprint is NOTHING:
-            made = {place: table[region.first + place] for place in recipe.places}
-            recipe.footprint = Footprint.measure(compiled.executable, made, recipe.transient)
-        if recipe.has_flags or recipe.padding or (recipe.writes and not recipe.is_light):
-            self._follow(launch, recipe, compiled)
+            made = {place: table[first + place] for place in recipe.places}
+            recipe.footprint = Footprint.measure(executable, made, recipe.transient)
+        is_sure = executable.needs <= self.backend.sure_bytes and not recipe.unfolds
+        if may_fail := not is_sure or self.backend.is_short_of_memory[0]:
+            self._may_have_failed = self.backend.fails_late
+        if recipe.has_flags or recipe.padding or (may_fail and recipe.writes):
+            self._follow(launch, recipe, compiled, may_fail and self.backend.fails_late)
         values.meter.launched(region, recipe.footprint)
         launch.is_started = True
         return None
 
-    def _obstacle(self, launch: Launch, replaces: bool, needs: int) -> Wait | None:
-        in_flight = self.in_flight
-        while len(in_flight) >= _MOST_IN_FLIGHT:
-            position, flags = in_flight[0]
-            if not buffers.is_ready(flags):
-                return lambda: buffers.wait_for([flags])
-            if (error := buffers.wait_for([flags])) is not None:
-                launch.inbox.put(Fault.of(error), is_urgent=True)
-            self.passed = max(self.passed, position)
-            in_flight.popleft()
+    def _clear_way(
+        self, launch: Launch, recipe: Recipe, compiled: Compiled, inputs: tuple[int, ...]
+    ) -> Wait | None:
+        """Do all that must come before the launch, or return what to wait for first."""
+        region, values, needs = launch.region, self._values, compiled.executable.needs
+        replaces = recipe.writes and (region.consumed or region.overwritten)
+        if self.in_flight and (wait := self._limit_in_flight(launch.inbox)):
+            return wait
         # A value must not be replaced by one that is made from a launch which may yet fail. And
-        # what such launches have yet to take still counts as free.
-        if self.fails_late and (replaces or (needs >= _LARGE_BYTES and self._is_tight(needs))):
-            return self.finish_device(launch.inbox, launch.position, launch.region.first)
+        # the memory that such launches have yet to take still counts as free.
+        must_know = self._may_have_failed and (replaces or self._is_tight(needs))
+        if must_know and (wait := self.finish_device(launch.inbox, launch.position, region.first)):
+            return wait
+        if values.failed and not values.failed.keys().isdisjoint(inputs):
+            raise MissingInput
+        if replaces and launch.inbox.is_urgent and not launch.goes_on_after_failure:
+            raise MissingInput
+        if self.observer is not None:
+            self.observer(region, recipe)
+        if region.overwritten and recipe.is_light:
+            values.release(region.overwritten)
+        if needs >= _LARGE_BYTES:
+            self._check_room(needs)
+        is_sure = needs <= self.backend.sure_bytes and not self.backend.is_short_of_memory[0]
+        if not is_sure and recipe.program.donations:
+            self._ask_allocator(needs)
+        if recipe.padding or (values.true_shapes and values.true_shapes.keys() & inputs):
+            self._pad(launch, recipe, compiled)
+        return None
+
+    def _limit_in_flight(self, inbox: Inbox) -> Wait | None:
+        while len(self.in_flight) >= _MOST_IN_FLIGHT:
+            position, flags = self.in_flight[0]
+            if not buffers.is_ready(flags):
+                return partial(buffers.wait_for, [flags])
+            if (error := buffers.wait_for([flags])) is not None:
+                inbox.put(Fault.of(error), is_urgent=True)
+            self.passed = max(self.passed, position)
+            self.in_flight.popleft()
         return None
 
     def _is_tight(self, needs: int) -> bool:
-        busy = (buffer for _, buffer in self.recent() if not buffers.is_ready(buffer))
-        return needs + sum(buffer.nbytes for buffer in busy) > client.free_memory()
+        busy = (buffer.nbytes for _, buffer in self.recent() if not buffers.is_ready(buffer))
+        return needs >= _LARGE_BYTES and needs + sum(busy) > client.free_memory()
 
-    def _check_room(self, needs: int, donates: bool) -> None:
+    def _check_room(self, needs: int) -> None:
         """Refuse what plainly cannot fit, before the host's memory is overcommitted."""
         if needs > client.free_memory():
-            client.backend().give_back_memory()
+            self.backend.give_back_memory()
             if needs > (free := client.free_memory()):
                 raise MemoryError(
                     f"A launch needs {needs / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB are free."
                 )
-        # That figure may be wrong, so where state is at stake the allocator itself is asked first.
-        if donates and (total := self._values.meter.used + needs) > self._reserved:
-            buffers.upload(np.zeros(needs, np.uint8)).block_until_ready()
-            self._reserved = total
+
+    def _ask_allocator(self, needs: int) -> None:
+        """Before a donating launch: take its memory and give it back, or fail with nothing lost.
+
+        An accelerator's allocator keeps what it has once been given, and so is asked only for more.
+        """
+        if (total := self._values.meter.used + needs) > self._reserved or self.backend.is_host:
+            buffers.upload(np.zeros(needs + _SLACK_BYTES, np.uint8)).block_until_ready()
+            self._reserved = total + _SLACK_BYTES
 
     def _pad(self, launch: Launch, recipe: Recipe, compiled: Compiled) -> None:
         values, region = self._values, launch.region
@@ -151,7 +180,7 @@ class Launcher:
         ids = (region.inputs[FIRST_INPUT - operand] for operand, _ in donated)
         return [(each, buffers.download(self._values.buffers[each]).copy()) for each in ids]
 
-    def _follow(self, launch: Launch, recipe: Recipe, compiled: Compiled) -> None:
+    def _follow(self, launch: Launch, recipe: Recipe, compiled: Compiled, may_fail: bool) -> None:
         """Decide whether the next launch waits to see this one succeed."""
         region = launch.region
         last = self._values.buffers[region.first + recipe.places[-1]]
@@ -160,7 +189,7 @@ class Launcher:
         is_more = len(recipe.program.nodes) > 1 or (recipe.writes and not recipe.is_light)
         if region.collective is not None:
             region.collective.after_launch(region, last)
-        if compiled.checks or is_new or (self.fails_late and is_more and not region.collective):
+        if compiled.checks or is_new or (may_fail and is_more and not region.collective):
             launch.signal = last
             if compiled.checks:
                 buffers.prefetch(last)
@@ -199,22 +228,26 @@ class Launcher:
 
     def recent(self) -> list[tuple[int, Buffer]]:
         """The buffers that the device may still be filling, by id."""
-        recent, table = list(self.in_flight), self._values.buffers
+        table = self._values.buffers
         # An upload may change the table at any time, but not within one call of C code.
         fresh = list(takewhile(self._sound.__le__, reversed(table)))
-        return recent + [(identity, table[identity]) for identity in fresh]
+        return [*zip(fresh, map(table.__getitem__, fresh), strict=True), *self.in_flight]
 
     def finish_device(self, inbox: Inbox, position: int, first: int = 0) -> Wait | None:
         """See what has become of all the launches so far. The next one has this `position`, and
         if it is a piece, this `first` id."""
-        recent = self.recent()
-        if busy := [buffer for _, buffer in recent if not buffers.is_ready(buffer)]:
-            return lambda: buffers.wait_for(busy)
-        for identity, buffer in recent:
-            if (error := buffers.wait_for([buffer])) is not None:
+        for identity, buffer in self.recent():
+            try:
+                if buffer.is_deleted():
+                    continue
+                if not buffer.is_ready():
+                    return partial(buffers.wait_for, [buffer])
+                buffer.block_until_ready()
+            except DeviceError as error:
                 inbox.put(fault := Fault.of(error), is_urgent=True)
                 if self._values.buffers.get(identity) is buffer:
                     self._values.fail(identity, fault)
+        self._may_have_failed = False
         self.in_flight.clear()
         self.passed, self._sound = position, first or position
         return None

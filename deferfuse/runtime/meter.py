@@ -76,10 +76,6 @@ class Meter:
         self.allocated += size
         self.peak = max(self.peak, self.used)
 
-    def release(self, ids: Iterable[int]) -> None:
-        for identity in ids:
-            self.used -= self.sizes.pop(identity, 0)
-
     def figures(
         self, table: Mapping[int, Buffer], reset_peak: bool, reset_totals: bool
     ) -> MemoryFigures:

@@ -117,12 +117,6 @@ class RecipeCache:
     def knows(self, region: Region) -> bool:
         return self.recipes.get((region.fingerprint, options.chosen)) is not None
 
-    def find_lone_op(self, region: Region) -> Recipe | None:
-        """The quick way, for Strict mode: a known op about which there is nothing to decide."""
-        recipe = self.recipes.get((region.fingerprint, options.chosen))
-        is_known = recipe is not None and recipe.is_lone and recipe.offsets == region.offsets
-        return recipe if is_known else None
-
     def find(self, region: Region) -> Recipe:
         name = region.fingerprint, options.chosen
         recipe = self.recipes.get(name)

@@ -56,10 +56,12 @@ class Recipe:
             ranks[value] if value in ranks else next(unwanted) for value in program.outputs
         ]
         self.places += [FLAGS] * self.has_flags
+        self.is_dense = self.places == list(range(len(self.places)))
         self.transient = [place for place in self.places if place >= len(ranks)]
         self.writes = bool(ancestors_in(program.nodes)) or any(
             each.plan.writes for each in program.nodes
         )
+        self.unfolds = any(each.plan.unfolds for each in program.nodes)
         self.is_light = self.writes and is_light(program.nodes, graph.live)
         self.is_lone = (
             len(graph.nodes) == 1 and self.padding is None and not has_items(graph.nodes[0].plan)

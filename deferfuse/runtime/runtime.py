@@ -49,7 +49,7 @@ class Runtime:
 
     def start(self, on_failure: Callable[[int], None]) -> None:
         self._pool.configure()
-        self._launcher.fails_late = client.backend().fails_late
+        self._launcher.backend = client.backend()
         self._queue.on_failure = on_failure
 
     # Regions. Only a CutPolicy submits them, and raises what arrives in its inbox.

@@ -9,7 +9,7 @@ from deferfuse.counters import counters
 from deferfuse.errors import RecompileError
 from deferfuse.graph.region import Region, decode
 from deferfuse.liveness.donation import SMALL_BYTES, stages_of
-from deferfuse.runtime import pieces
+from deferfuse.runtime import options, pieces
 from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.floor.places import places
 from deferfuse.runtime.floor.restless import recipe_unless_restless
@@ -21,7 +21,7 @@ from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.shapes.policy import size_policy
 
-_MOST_STAGED_NODES = 2**17
+_MOST_STAGED_NODES, _MOST_SHORTCUTS = 2**17, 2**12
 
 
 class Scheduler:
@@ -42,8 +42,14 @@ class Scheduler:
         if region.collective is not None:
             launch.is_shared = launch.awaits_ranks = True
             return [launch]
-        if (recipe := self.recipes.find_lone_op(region)) is not None:
-            self.assign(launch, recipe)
+        # Strict mode comes here for each op, and nearly always there is nothing to decide.
+        name, shortcuts = (
+            (region.fingerprint, region.offsets, options.chosen),
+            self._pool.tier1.shortcuts,
+        )
+        if (known := shortcuts.get(name)) is not None:
+            launch.recipe, launch.compiled, launch.is_prepared = *known, True
+            counters.tier1_hits += 1
             return [launch]
         with spans.span("cache_lookup"):
             live, stages = self._stages_of(region)
@@ -53,6 +59,10 @@ class Scheduler:
                 parts = [part for each in staged for part in self._whole_or_restless(each)]
             else:
                 parts = self._whole_or_restless(launch)
+        if launch.compiled is not None and launch.recipe is not None and launch.recipe.is_lone:
+            if len(shortcuts) >= _MOST_SHORTCUTS:
+                shortcuts.clear()
+            shortcuts[name] = launch.recipe, launch.compiled
         return (
             parts if launch.division is None else [*parts, launch_of(launch.division, None, inbox)]
         )

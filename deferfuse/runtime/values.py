@@ -79,9 +79,10 @@ class ValueTable:
                 table.pop(old, None)
 
     def release(self, ids: Collection[int]) -> None:
+        table, meter = self.buffers, self.meter
         for identity in ids:
-            self.buffers.pop(identity, None)
-        self.meter.release(ids)
+            table.pop(identity, None)
+            meter.used -= meter.sizes.pop(identity, 0)
         if self.true_shapes or self.failed:
             for identity in ids:
                 self.true_shapes.pop(identity, None)

@@ -20,11 +20,11 @@ programs = {}  # by key
 def watch():
     follow = runtime._launcher._follow
 
-    def watched(launch, recipe, compiled):
+    def watched(launch, recipe, *others):
         if recipe.program.ranks:
             programs[recipe.key] = recipe.program
             launched.append(recipe.key)
-        return follow(launch, recipe, compiled)
+        return follow(launch, recipe, *others)
 
     runtime._launcher._follow = watched
 

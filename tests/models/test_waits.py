@@ -12,7 +12,11 @@ from tests.models.catalog import TINY
 
 pytestmark = pytest.mark.usefixtures("fused")
 
-GENERATORS = [name for name, each in TINY.items() if each.architecture.endswith(("CausalLM", "LMHeadModel", "Generation"))]
+GENERATORS = [
+    name
+    for name, each in TINY.items()
+    if each.architecture.endswith(("CausalLM", "LMHeadModel", "Generation"))
+]
 
 
 def mostly_long(names, quick):
@@ -39,7 +43,9 @@ def left_to_the_device(monkeypatch):
     return lines
 
 
-@pytest.mark.parametrize("name", mostly_long(TINY, {"llama", "qwen3-moe", "t5", "roberta", "wav2vec2"}))
+@pytest.mark.parametrize(
+    "name", mostly_long(TINY, {"llama", "qwen3-moe", "t5", "roberta", "wav2vec2"})
+)
 def test_training_waits_for_no_check(name, left_to_the_device):
     model, batch = on_the_device(name)
     model.train()(**batch).loss.backward()

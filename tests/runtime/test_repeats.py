@@ -10,8 +10,8 @@ import deferfuse
 from deferfuse.graph.region import op_count
 from deferfuse.record import loops, native
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.scheduler import Scheduler
 from deferfuse.runtime.runtime import runtime
+from deferfuse.runtime.scheduler import Scheduler
 from tests.support import assert_matches_cpu, on_device
 
 pytestmark = pytest.mark.usefixtures("fused")

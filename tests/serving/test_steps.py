@@ -132,7 +132,9 @@ def test_no_step_copies_the_cache_or_compiles(monkeypatch):
     steps = Steps(model, sizing.Limits(8, 3, 64, PAGE, VOCABULARY))
     steps.warm_up(programs.append)
     assert len(programs) == 2
-    monkeypatch.setattr(runtime._launcher, "observer", lambda _, recipe: programs.append(recipe.key))
+    monkeypatch.setattr(
+        runtime._launcher, "observer", lambda _, recipe: programs.append(recipe.key)
+    )
     deferfuse.reset_stats()
     everything = Choice(
         1, 3, 0.5, 0.1, 0.5, True, changes_for([1], [1], (2, 1, 1), {}, []), bits_of([3], 40)

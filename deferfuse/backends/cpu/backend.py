@@ -21,7 +21,6 @@ from deferfuse.backends.cpu import (
     attention,
     convolutions,
     groups,
-    headroom,
     library,
     lines,
     products,
@@ -125,6 +124,7 @@ class CpuBackend(Backend):
     )
     is_host = True
     fails_late = True
+    sure_bytes = xla_memory.SURE_BYTES
     sorts_slowly = True
     joins_small_tensors = True
     _onednn_dtypes: Collection[str] = ()
@@ -132,7 +132,6 @@ class CpuBackend(Backend):
     def prepare(self) -> None:
         """Keep freed buffers for the next step. Faulting a result's pages in again can take three
         times as long as computing it, and malloc hands them back or not by chance."""
-        headroom.reserve()
         if not config.is_set("GLIBC_TUNABLES", *_MALLOC_SETTINGS):
             for setting in _MALLOC_SETTINGS.values():
                 ctypes.CDLL(None).mallopt(*setting)
@@ -146,13 +145,13 @@ class CpuBackend(Backend):
 
     def take_kernels(self, shim: Any) -> None:
         library.register(shim.cpu_kernels)
-        xla_memory.keep_large_blocks(shim)
+        self.is_short_of_memory = xla_memory.keep_large_blocks(shim)
         # On Arm it would multiply float32 in bfloat16.
         if shim.has_onednn and platform.machine() == "x86_64":
             self._onednn_dtypes = onednn_dtypes()
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
-        return headroom.lent()
+        return xla_memory.room_to_compile()
 
     def give_back_memory(self) -> None:
         xla_memory.release_large_blocks()

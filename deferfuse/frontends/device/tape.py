@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 
 from deferfuse.config import DEVICE_NAME
 from deferfuse.graph.arrays import ArrayType, extent
@@ -30,7 +32,10 @@ def value_of(tensor: torch.Tensor) -> int | None:
 
 
 def assign(tensor: torch.Tensor, kind: ArrayType, value: int, facts: Facts | None = None) -> None:
-    tape.assign(tensor, described(kind), value, facts)
+    """Equal uploads get one digest, so that a mask which is sent for every step is tested once."""
+    known = None if facts is None else facts.known
+    digest = xxhash.xxh3_64_intdigest(known.data) if isinstance(known, np.ndarray) else 0
+    tape.assign(tensor, described(kind), value, facts, digest)
 
 
 def collect() -> None:

@@ -57,7 +57,7 @@ def _known_on_host(tensor: torch.Tensor) -> np.ndarray | None:
 
 def _from_device(tensor: torch.Tensor, reason: Reason) -> np.ndarray:
     own, found = own_cuts(), None
-    if not _may_be_known(tensor):
+    if not _may_be_known(tensor) and value_of(tensor) is not None:
         own.cut_if_due()
     while found is None:
         if (value := value_of(tensor)) is None:

@@ -1,4 +1,5 @@
-// Keeps the last few large blocks that XLA's CPU client frees. deferfuse/compat/xla_memory.py says why.
+// Keeps the last few large blocks that XLA's CPU client frees, and spare address space for when memory
+// runs out. deferfuse/compat/xla_memory.py says why.
 //
 // They stay malloc's own blocks, so it does not matter who made one, or who frees it in the end.
 #pragma once
@@ -50,12 +51,38 @@ inline void* take(size_t alignment, size_t size) {
   return nullptr;
 }
 
+// Address space that is set aside, and never touched. Half of it is for launches, and half for the compiler.
+constexpr size_t kSpareBytes = size_t(1) << 24, kSpares = 32;
+inline std::array<std::atomic<void*>, kSpares> spares;
+inline std::atomic<uint8_t> is_short{true};
+
+// Returns how many spares there are.
+inline size_t reserve() {
+  size_t count = 0;
+  for (auto& spare : spares) {
+    void* made = spare ? MAP_FAILED : mmap(nullptr, kSpareBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (void* old = made == MAP_FAILED ? nullptr : spare.exchange(made)) munmap(old, kSpareBytes);
+    count += spare != nullptr;
+  }
+  is_short = count < kSpares;
+  return count;
+}
+
+// Frees a spare, the last first, unless that leaves fewer than `kept_back`.
+inline bool spend(size_t kept_back) {
+  is_short = true;
+  for (size_t at = kSpares; at-- > kept_back;)
+    if (void* spare = spares[at].exchange(nullptr)) return munmap(spare, kSpareBytes), true;
+  return false;
+}
+
 inline int allocate(void** block, size_t alignment, size_t size) {
-  if (size < kLarge) return posix_memalign(block, alignment, size);
-  if ((*block = take(alignment, size))) return 0;
+  if (size >= kLarge && (*block = take(alignment, size))) return 0;
   if (posix_memalign(block, alignment, size) == 0) return 0;
   release();
-  return posix_memalign(block, alignment, size);
+  int error;
+  while ((error = posix_memalign(block, alignment, size)) != 0 && size <= kSpareBytes && spend(kSpares / 2)) {}
+  return error;
 }
 
 // Redirects the calls that one loaded library makes. Returns how many functions it found.

@@ -71,9 +71,9 @@ struct Origin {
   int64_t calls = 1;
   bool has_data = true;  // the host can compute its results, and not only their ranges
 
-  static std::shared_ptr<Origin> leaf() {
+  static std::shared_ptr<Origin> leaf(uint64_t digest = 0) {
     auto origin = std::make_shared<Origin>();
-    origin->digest = mix(kSpread, ++leaf_count);
+    origin->digest = digest != 0 ? digest : mix(kSpread, ++leaf_count);
     return origin;
   }
 

@@ -168,15 +168,15 @@ auto locked(Tape& tape, Function function) {
 
 // deferfuse/record/knowledge/origins.py says what these do.
 void bind_origin(py::module_& module) {
-  auto copy_of = [](const Origin& origin) { return locked(first_tape, [&] { return origin; }); };
   py::class_<Origin, std::shared_ptr<Origin>>(module, "Origin")
       .def_readonly("digest", &Origin::digest)
       .def_readonly("has_data", &Origin::has_data)
-      .def("describe", [=](const Origin& shared) {
-        Origin origin = copy_of(shared);
+      // These change only under the GIL.
+      .def_property_readonly("results", [](const Origin& origin) { return Held::get(origin.facts); })
+      .def("describe", [](const Origin& origin) {
         py::list operands;
-        for (const Source& operand : origin.operands) operands.append(to_python(operand));
-        return py::make_tuple(Held::get(origin.facts), Held::get(origin.plan), origin.numbers, origin.offsets, operands);
+        for (const Source& operand : decltype(origin.operands)(origin.operands)) operands.append(to_python(operand));
+        return py::make_tuple(Held::get(origin.plan), origin.numbers, origin.offsets, operands);
       })
       .def("memory", [](const Origin& origin) -> py::object {
         auto storage = locked(first_tape, [&] { return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(origin.memory); });
@@ -264,14 +264,15 @@ void bind_device_tape(py::module_& module) {
       .def("source_of", [](DeviceTape& tape, const at::Tensor& tensor) {
         return to_python(locked(tape, [&] { return cell_of(tensor.storage()).source; }));
       })
-      .def("assign", [](DeviceTape& tape, const at::Tensor& tensor, const TypeTuple& type, int64_t value, py::object facts) {
+      .def("assign", [](DeviceTape& tape, const at::Tensor& tensor, const TypeTuple& type, int64_t value, py::object facts,
+                        uint64_t digest) {
         auto held = facts.is_none() ? nullptr : std::make_shared<Held>(py::make_tuple(facts));
         locked(tape, [&] {
           Cell& cell = cell_of(tensor.storage());
           tape.release(cell);
           cell.type = array_type(type);
           cell.value = value;
-          if (held) (cell.source.origin = Origin::leaf())->facts = held;
+          if (held) (cell.source.origin = Origin::leaf(digest))->facts = held;
         });
       })
       .def("swap_storage", [](DeviceTape& tape, const at::Tensor& first, const at::Tensor& second) {
@@ -386,6 +387,9 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   module.attr("has_onednn") = &at::native::mkldnn_matmul != nullptr && &at::native::cpublas::brgemm != nullptr;
   module.def("keep_large_blocks", large_blocks::serve);
   module.def("release_large_blocks", large_blocks::release);
+  module.def("reserve_spares", large_blocks::reserve);
+  module.def("spend_spares", [] { while (large_blocks::spend(0)) {} });
+  module.attr("is_short_of_memory") = py::memoryview::from_memory(&large_blocks::is_short, 1);
   module.def("settle_for_writing", [](const at::Tensor& tensor) { settle(*host_storage(tensor), Access::kWrite); });
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan))

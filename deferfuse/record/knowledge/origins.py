@@ -1,25 +1,27 @@
 """Works out values from their histories, which csrc/origins.h keeps."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, Protocol, cast
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from deferfuse.backends.pjrt import buffers
+from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.compat.torch_internals import call_unobserved
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Node
 from deferfuse.record.knowledge.facts import Facts
-from deferfuse.record.knowledge.steps import HostRun, Lookup, unwritten
+from deferfuse.record.knowledge.runs import HostRun
 from deferfuse.record.knowledge.tracking import TrackedBundle
 
 # The elements that the host computes to decide a check, beyond which it goes on with ranges.
 _MOST_FOR_A_CHECK = 2**26
 # The bytes that it computes to answer a read. The device is quicker at more.
 _MOST_FOR_A_READ = 2**23
+_MOST_REMEMBERED_BYTES, _ENTRY_BYTES = 2**22, 2**10
 
 Results = Sequence[Facts | None] | Mapping[int, Facts | None]
 
@@ -27,9 +29,10 @@ Results = Sequence[Facts | None] | Mapping[int, Facts | None]
 class Origin(Protocol):
     digest: int  # equal for equal calls on equal operands
     has_data: bool  # whether its elements may be known, and not only their range
+    results: Results | None  # once they have been concluded
 
-    def describe(self) -> tuple[Results | None, Any, list[int], list[int], list["Source"]]:
-        """The facts of its results, once concluded. Its plan, numbers, offsets and operands."""
+    def describe(self) -> tuple[Any, list[int], list[int], list["Source"]]:
+        """Its plan, or None for a block's memory, and its numbers, offsets and operands."""
 
     def memory(self) -> tuple[object, int] | None:
         """For a block's CPU storage that has not changed: an owner and the address."""
@@ -40,60 +43,107 @@ class Origin(Protocol):
 
 # An origin and the number of one of its results. Without one: UNINITIALIZED, or nothing is known.
 Source = tuple[Origin | None, int]
+Described = tuple[Origin, tuple[Any, list[int], list[int], list[Source]]]
 
 
-def _unconcluded(origin: Origin) -> list[tuple[Origin, Any]]:
-    """The calls that have yet to be gone over, each with its description, operands first."""
+class Verdict(NamedTuple):
+    still_open: list[Any]  # the call's plan, or some of a compiled graph's nodes
+    is_general: bool  # it holds for any call with the same digest
+
+
+# One thread at a time goes over histories, which threads may share.
+_lock = threading.RLock()
+# The results of calls that a loop repeats, such as those that build a mask from `arange`.
+_remembered: RecentlyUsed[Hashable, Any] = RecentlyUsed(_MOST_REMEMBERED_BYTES)
+
+
+def _unconcluded(origin: Origin) -> list[Described]:
+    """The calls that have yet to be gone over, operands first."""
     order, seen = [], set()
     stack: list[tuple[Origin, Any]] = [(origin, None)]
     while stack:
         origin, description = stack.pop()
         if description is not None:
             order.append((origin, description))
-        elif origin not in seen:
+        elif origin not in seen and origin.results is None:
             seen.add(origin)
-            results, plan, _, _, operands = description = origin.describe()
-            if results is None and plan is not None:
+            if origin.has_data and (results := _remembered.get(origin.digest)) is not None:
+                origin.conclude(results, True)
+            elif (description := origin.describe())[0] is not None:
                 stack.append((origin, description))
-                stack += [(each, None) for each, _ in operands if each is not None]
+                stack += [(each, None) for each, _ in description[3] if each is not None]
     return order
+
+
+def _outline(plan: Plan, numbers: list[int], offsets: list[int], reads: list[Any]) -> Hashable:
+    """All that the ranges of a call's results depend on, if none of its operands is large."""
+    switches, parts = _switches(reads), []
+    for facts in reads:
+        if facts is None:
+            parts.append(None)
+        elif isinstance(facts.known, np.ndarray) and facts.known.nbytes > _ENTRY_BYTES // 4:
+            return None
+        else:
+            known = facts.known.tobytes() if isinstance(facts.known, np.ndarray) else facts.known
+            switch = switches.index(facts.cases.switch if facts.cases else facts)
+            parts.append((known, facts.cases and facts.cases[1:], switch, facts.uses_cases))
+    return plan.id, *numbers, *offsets, *parts
+
+
+def _switches(reads: list[Facts | None]) -> list[Facts | None]:
+    return [each.cases.switch if each and each.cases else each for each in reads]
 
 
 class _Evaluation:
     def __init__(self) -> None:
-        self._budget = _MOST_FOR_A_CHECK
+        self._budget, self._uses_cases = _MOST_FOR_A_CHECK, False
 
     def facts_of(self, source: Source, kind: ArrayType) -> Facts | None:
         origin, result = source
         if origin is None:
-            return unwritten(kind) if result == UNINITIALIZED else None
-        results, plan, *_ = origin.describe()
-        if results is None and plan is None:
-            if (memory := origin.memory()) is None:
-                return None
-            return Facts(buffers.array_at(*memory, kind), kind.dtype)
-        if results is None:
-            results = self.conclude(_unconcluded(origin))
+            return Facts.of_unwritten(kind) if result == UNINITIALIZED else None
+        if (results := origin.results) is None:
+            self.conclude(_unconcluded(origin))
+            if (results := origin.results) is None:
+                memory = origin.memory()
+                return (
+                    None if memory is None else Facts(buffers.array_at(*memory, kind), kind.dtype)
+                )
         return results.get(result) if isinstance(results, dict) else results[result]
 
-    def conclude(self, calls: list[tuple[Origin, Any]]) -> Results:
-        """Return the last call's results."""
-        results: Results = ()
-        for origin, (_, plan, numbers, offsets, operands) in calls:
-            if isinstance(plan, Plan):
-                results = self._results(self._start(plan, operands, numbers, offsets))
-                has_data = any(each and isinstance(each.known, np.ndarray) for each in results)
-            else:
-                results, has_data = self.go_over(plan, operands, numbers, offsets), False
+    def conclude(self, calls: list[Described]) -> None:
+        for origin, (plan, numbers, offsets, operands) in calls:
+            if not isinstance(plan, Plan):
+                origin.conclude(self._go_over(plan, numbers, offsets, operands), False)
+                continue
+            kinds = map(plan.storages.__getitem__, plan.reads)
+            reads = [*map(self.facts_of, operands, kinds)]
+            if not origin.has_data:
+                origin.conclude(self._ranges(plan, numbers, offsets, reads), False)
+                continue
+            results = self._results(
+                HostRun(plan, reads.__getitem__, numbers, offsets, self._budget)
+            )
+            has_data = all([each and isinstance(each.known, np.ndarray) for each in results])
             origin.conclude(results, has_data)
-        return results
+            if has_data and plan.result_bytes <= _MOST_REMEMBERED_BYTES // 64:
+                _remembered.put(origin.digest, results, _ENTRY_BYTES + plan.result_bytes)
 
-    def _start(
-        self, plan: Plan, operands: Sequence[Source], numbers: list[int], offsets: list[int]
-    ) -> HostRun:
-        pairs = zip(operands, plan.reads, strict=True)
-        reads = [partial(self.facts_of, source, plan.storages[at]) for source, at in pairs]
-        return HostRun(plan, [_once(each) for each in reads], numbers, offsets, self._budget)
+    def _ranges(
+        self, plan: Plan, numbers: list[int], offsets: list[int], reads: list[Facts | None]
+    ) -> list[Facts | None]:
+        """Each token of `generate` comes of the same calls, on operands with the same ranges."""
+        outline, switches = _outline(plan, numbers, offsets, reads), _switches(reads)
+        if outline is not None and (known := _remembered.get(outline)) is not None:
+            return [facts and facts.like(switches[at]) for facts, at in known]
+        results = self._results(HostRun(plan, reads.__getitem__, numbers, offsets, self._budget))
+        own = [each.cases.switch if each and each.cases else None for each in results]
+        is_small = plan.result_bytes <= _ENTRY_BYTES or not any(map(_has_data, results))
+        if outline is not None and reads and is_small and {*own} <= {*switches, None}:
+            places = [switches.index(each) if each else 0 for each in own]
+            models = [each and each.like(None) for each in results]
+            _remembered.put(outline, [*zip(models, places, strict=True)], _ENTRY_BYTES)
+        return results
 
     def _results(self, run: HostRun) -> list[Facts | None]:
         before = run.budget
@@ -101,75 +151,73 @@ class _Evaluation:
         self._budget -= before - run.budget
         return results
 
-    def go_over(
+    def _passes(self, run: HostRun, name: str, line: str | None) -> bool:
+        try:
+            passes = run.passes()
+        except Exception as error:
+            error.add_note(f"It was raised by {name} at {line or user_line()}.")
+            raise
+        self._uses_cases |= run.uses_cases
+        return passes
+
+    def _go_over(
         self,
         tracked: TrackedBundle,
-        operands: Sequence[Source],
         numbers: list[int],
         offsets: list[int],
+        operands: Sequence[Source],
         still_open: list[Node] | None = None,
     ) -> dict[int, Facts | None]:
         """A compiled graph's values. With `still_open`, decide its checks, and add the others."""
         values: dict[int, Facts | None] = {}
 
-        def lookup(operand: int, kind: ArrayType) -> Lookup:
-            if operand >= 0:
-                return partial(values.get, operand)
-            source = (
-                (None, operand) if operand == UNINITIALIZED else operands[FIRST_INPUT - operand]
-            )
-            return _once(partial(self.facts_of, source, kind))
-
-        for node in tracked.nodes:
+        def start(node: Node) -> HostRun:
             plan = node.plan
-            reads = [*map(lookup, node.operands, (plan.storages[at] for at in plan.reads))]
-            start = partial(
-                HostRun,
-                *(plan, reads),
-                numbers[node.first_word : node.first_word + plan.word_count],
-                offsets[node.first_offset : node.first_offset + plan.offset_count],
-            )
+
+            def look_up(read: int) -> Facts | None:
+                if (operand := node.operands[read]) >= 0:
+                    return values.get(operand)
+                is_input = operand != UNINITIALIZED
+                source = operands[FIRST_INPUT - operand] if is_input else (None, operand)
+                return self.facts_of(source, plan.storages[plan.reads[read]])
+
+            own = numbers[node.first_word :], offsets[node.first_offset :]
+            return HostRun(plan, look_up, *own, self._budget)
+
+        for node, is_needed in tracked.nodes:
+            plan = node.plan
             is_asked = still_open is not None and plan.checked
-            if is_asked and not _passes(start(self._budget), plan.name, plan.line):
-                cast(list[Node], still_open).append(node)
-            values.update(zip(node.values, self._results(start(self._budget)), strict=True))
+            if is_asked and not self._passes(start(node), plan.name, plan.line):
+                assert still_open is not None
+                still_open.append(node)
+            if is_needed:
+                values.update(zip(node.values, self._results(start(node)), strict=True))
         return values
 
-    def open_checks(self, origin: Origin) -> list[Any]:
-        _, plan, numbers, offsets, operands = origin.describe()
+    def decide(self, origin: Origin) -> Verdict:
+        plan, numbers, offsets, operands = origin.describe()
+        still_open: list[Any] = []
         if isinstance(plan, Plan):
-            run = self._start(plan, operands, numbers, offsets)
-            return [] if _passes(run, plan.name, None) else [plan]
-        still_open: list[Node] = []
-        self.go_over(plan, operands, numbers, offsets, still_open)
-        return still_open
+
+            def look_up(read: int) -> Facts | None:
+                return self.facts_of(operands[read], plan.storages[plan.reads[read]])
+
+            run = HostRun(plan, look_up, numbers, offsets, self._budget)
+            still_open += [] if self._passes(run, plan.name, None) else [plan]
+        else:
+            self._go_over(plan, numbers, offsets, operands, still_open)
+        # A digest does not tell whether two values of zeros and ones are the same one.
+        return Verdict(still_open, is_general=not self._uses_cases)
 
 
-def _once(lookup: Lookup) -> Lookup:
-    found: list[Facts | None] = []
-
-    def cached() -> Facts | None:
-        if not found:
-            found.append(lookup())
-        return found[0]
-
-    return cached
+def _has_data(facts: Facts | None) -> bool:
+    return facts is not None and isinstance(facts.known, np.ndarray)
 
 
-def _passes(run: HostRun, name: str, line: str | None) -> bool:
-    try:
-        return run.passes()
-    except Exception as error:
-        error.add_note(f"It was raised by {name} at {line or user_line()}.")
-        raise
-
-
-def open_checks(origin: Origin) -> list[Any]:
-    """What the host cannot decide of a call: its plan, or some of a compiled graph's nodes.
-
-    Raises the CPU's error if it knows that a check fails.
-    """
-    return call_unobserved(_Evaluation().open_checks, origin)
+def decide(origin: Origin) -> Verdict:
+    """What the host can say of a call's checks. Raises the CPU's error for one that fails."""
+    with _lock:
+        return call_unobserved(_Evaluation().decide, origin)
 
 
 def known_elements(source: Source) -> np.ndarray | None:
@@ -177,13 +225,13 @@ def known_elements(source: Source) -> np.ndarray | None:
     origin, result = source
     if origin is None or not origin.has_data:
         return None
-    if (results := origin.describe()[0]) is None:
-        calls = _unconcluded(origin)
-        plans = (plan for _, (_, plan, *_) in calls)
-        if sum(getattr(plan, "result_bytes", 0) for plan in plans) > _MOST_FOR_A_READ:
-            return None
-        results = call_unobserved(_Evaluation().conclude, calls)
-    facts = results[result]
+    with _lock:
+        if calls := _unconcluded(origin):
+            plans = [description[0] for _, description in calls]
+            if sum([getattr(plan, "result_bytes", 0) for plan in plans]) > _MOST_FOR_A_READ:
+                return None
+            call_unobserved(_Evaluation().conclude, calls)
+    facts = None if (results := origin.results) is None else results[result]
     if facts is None or not facts.is_exact or not isinstance(facts.known, np.ndarray):
         return None
     return facts.known

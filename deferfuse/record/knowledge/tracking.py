@@ -68,7 +68,8 @@ def track_plan(native: Any, plan: Plan) -> None:
 
 class TrackedBundle(NamedTuple):
     bundle: Bundle
-    nodes: list[Node]  # those that the host goes over: the checked ones, and what it may know
+    # Those that the host goes over, each with whether its results are needed or only its check.
+    nodes: list[tuple[Node, bool]]
 
 
 def _may_be_known(nodes: Sequence[Node]) -> set[int]:
@@ -92,8 +93,8 @@ def track_bundle(native: Any, bundle: Bundle, integers: Iterable[int]) -> None:
     wanted = known.intersection(integers)
     has_range, nodes = bool(wanted), []
     for node in reversed(bundle.nodes):
-        if node.plan.checked or not wanted.isdisjoint(node.values):
-            nodes.append(node)
+        if (is_needed := not wanted.isdisjoint(node.values)) or node.plan.checked:
+            nodes.append((node, is_needed))
             wanted |= known.intersection(node.operands)
     tracked = TrackedBundle(bundle, nodes[::-1])
     native.track(tracked, bundle.checking(()).id, False, False, has_range)
