@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax._src.array import ArrayImpl
 
+from deferfuse.backends.base import Backend
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.backends.pjrt.compiler import Executable
@@ -115,6 +116,8 @@ def rehearsing():
         patch.setattr(type(client.backend()), "is_host", False)
         patch.setattr(type(client.backend()), "fails_late", False)
         patch.setattr(type(client.backend()), "sure_bytes", 0)
+        for name in ("always_grants", "make_sure_of"):
+            patch.setattr(type(client.backend()), name, getattr(Backend, name))
         patch.setattr(client, "_local_memory", lambda: accelerator.memory)
         patch.setattr(client, "free_memory", accelerator.free_memory)
         wrap(buffers, "_put", accelerator.put)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,6 +13,8 @@ from deferfuse import config
 from deferfuse.compat import jax_internals
 
 Options = Mapping[str, bool | int | str]
+
+_SLACK_BYTES = 2**22
 
 
 class Backend:
@@ -50,6 +52,8 @@ class Backend:
     spans_slice: ClassVar[bool] = False
     # JAX's name for the cores that a pinned stream's ops are kept on.
     cores: ClassVar[Mapping[str, str]] = {}
+
+    _supplied = 0
 
     @property
     def rounds_products(self) -> bool:
@@ -91,6 +95,19 @@ class Backend:
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         """The scope of one compile."""
         return contextlib.nullcontext()
+
+    def always_grants(self, size: int) -> bool:
+        """Whether asking for this many bytes cannot fail, whatever is in use."""
+        return False
+
+    def make_sure_of(self, size: int, used: int, upload: Callable[[np.ndarray], Any]) -> None:
+        """Take this many bytes and give them back, or raise. `used` bytes are taken already.
+
+        The allocator keeps what it has once been given, and so is asked only for more.
+        """
+        if used + size > self._supplied:
+            upload(np.zeros(size + _SLACK_BYTES, np.uint8)).block_until_ready()
+            self._supplied = used + size + _SLACK_BYTES
 
     def give_back_memory(self) -> None:
         """Free what is only kept for later launches."""

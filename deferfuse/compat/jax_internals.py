@@ -29,7 +29,7 @@ __all__ = [
 # Before 0.11, jaxlib's check of a result refuses one that `execute_sharded` made.
 _UNCHECKED: dict[str, Any] = {"_skip_checks": True} if jax.__version_info__ < (0, 11) else {}
 
-# For `jit`. From 0.11 on, True leaves the call in the jaxpr, where its writes cannot be guarded.
+# For `jit`. From 0.11 on, True leaves the call in the jaxpr, where its rounding cannot be seen.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 # From 0.11 on, a buffer that the host has viewed cannot be donated until this has run.

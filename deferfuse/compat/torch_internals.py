@@ -77,6 +77,8 @@ def forget_warning(module: ModuleType, name: str) -> None:
 without_modes = _python_dispatch._disable_current_modes
 Result = TypeVar("Result")
 
+# `are_deterministic_algorithms_enabled`, without a call of Python: Strict mode asks for each op.
+is_deterministic = _C._get_deterministic_algorithms
 without_function_overrides = _C.DisableTorchFunction
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 with_function_overrides = _C._EnableTorchFunction

@@ -1,6 +1,7 @@
 """A plan: what one op call means, as steps over the storages that it touches."""
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -99,6 +100,13 @@ class Step:
                     yield item
 
 
+def _unfolded_bytes(step: Step) -> int:
+    """The most that a convolution's library may take: an image for each place in the window."""
+    views = [view for view in (*step.sources(), *step.destinations) if view and len(view.shape) > 2]
+    window = min((math.prod(view.shape[2:]) for view in views), default=0)
+    return window * max((view.type.nbytes for view in views), default=0)
+
+
 def _renumbered(part: Any, change: Callable[[Sizes], Sizes]) -> Any:
     """Apply `change` to each run of sizes, strides or offsets."""
     match part:
@@ -186,7 +194,7 @@ class Plan:
         self.random = any("seed" in step.rule.needs for step in steps)
         self.checked = any("require" in step.rule.needs for step in steps)
         self.multiplies = any("precision" in step.rule.needs for step in steps)
-        self.unfolds = any(step.rule.unfolds for step in steps)
+        self.workspace = sum(_unfolded_bytes(step) for step in steps if step.rule.unfolds)
         self.reuses_operands = any(step.rule.reuses_operands for step in steps)
         self.has_effect = any(step.rule.effect for step in steps)
         self.word_count = len(slots) + SEED_WORDS * self.random

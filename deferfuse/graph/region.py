@@ -23,8 +23,9 @@ ID_BLOCK = 2**24
 FLAGS = ID_BLOCK - 1
 
 
-class Region(NamedTuple):
-    """All that a launch needs. The shim fills these fields by position."""
+@dataclass(slots=True, eq=False)
+class Region:
+    """All that a launch needs. The shim fills these fields, in this order."""
 
     # The program's words (each plan's id, then its operands), a byte for each value that says
     # whether it is live, a byte for each input that says whether it is consumed, the op count.

@@ -1,12 +1,13 @@
 """Keeps the work that needs memory apart from the launches that hold the program's state.
 
-A launch that fails has already taken its donated inputs. So an input is donated only to an update
-in place, and only by a launch that needs little memory beside that.
+A launch that fails has already taken its donated inputs. So inputs are donated only by a launch
+that needs so little memory that it can be sure of it.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import chain
 
 from deferfuse.graph.plan import LIGHT
 from deferfuse.graph.region import Graph, Node
@@ -28,7 +29,7 @@ def _new_bytes(node: Node, updates: Collection[int]) -> dict[int, int]:
 
 def _needed_bytes(node: Node, live: Collection[int], updates: Collection[int]) -> float:
     """The most memory that it takes, beyond that of the values that it replaces."""
-    if node.plan.unfolds:
+    if node.plan.workspace:
         return math.inf
     sizes, steps = _new_bytes(node, updates), node.plan.steps
     # Such an op is fused into its readers, and so only what is kept takes memory.
@@ -66,21 +67,17 @@ def safe_donors(graph: Graph) -> set[int]:
         return set()
     nodes = needed_nodes(graph.nodes, graph.live)
     ancestors = ancestors_in(nodes)
-    state = _state_of(nodes, graph, ancestors)
-    if state and not is_light(nodes, graph.live):
+    if is_light(nodes, graph.live):
+        donors = set(graph.consumed)
+    else:
+        state = _state_of(nodes, graph, ancestors)
         made = sum(size for node in nodes for size in _new_bytes(node, ancestors).values())
         # Only state that dwarfs the work, such as a decoder's cache, is too costly to copy.
-        if sum(state.values()) <= max(SMALL_BYTES, made):
-            state = {}
-    at_risk = {ancestors.get(value) for value in _unverified(nodes)} if state else set()
-    given_up = (
-        operand
-        for node in nodes
-        if node.plan.reuses_operands
-        for operand in node.operands
-        if operand in graph.consumed
-    )
-    return (state.keys() - at_risk).union(given_up)
+        donors = set(state) if sum(state.values()) > max(SMALL_BYTES, made) else set()
+        given_up = (node.operands for node in nodes if node.plan.reuses_operands)
+        donors.update(graph.consumed.intersection(chain.from_iterable(given_up)))
+    # If a check fails, an update that depends on it leaves the old value in place.
+    return donors - {ancestors.get(value) for value in _unverified(nodes)}
 
 
 def stages_of(graph: Graph) -> list[list[Node]] | None:

@@ -28,7 +28,6 @@ _CUTS_AT_ONCE = {
     Cue.NEW_STEP: Reason.TRAINING_STEP,
     Cue.FULL: Reason.MEMORY,
 }
-_STRICT = Reason.STRICT  # an enum's member is slow to look up
 _LAUNCHED_AT_ONCE = Reason.STRICT, Reason.COLLECTIVE
 
 
@@ -41,6 +40,7 @@ class CutPolicy:
         tape.most_held_bytes = MOST_HELD_BYTES
         self._first_upload = -1  # that count at the first upload since the last cut
         self.inbox = Inbox()
+        self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None
         self._examining = threading.RLock()  # keeps another thread from cutting meanwhile
@@ -157,10 +157,9 @@ class CutPolicy:
         self.cut_at(place, Reason.THREAD)
 
     @untraced
-    def after_strict_op(self) -> None:
-        runtime.submit(self._take, self.inbox, _STRICT)
-        if self.inbox.is_urgent:
-            self.raise_fault(at_call=True)
+    def raise_at_call(self) -> None:
+        """If `after_strict_op` has returned true."""
+        self.raise_fault(at_call=True)
 
     @untraced
     def cut_and_check(self, reason: Reason = Reason.DEBUG) -> None:

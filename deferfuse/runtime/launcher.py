@@ -1,7 +1,7 @@
 """The one piece of code that hands work to the device."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, takewhile
 
@@ -12,7 +12,7 @@ from deferfuse.backends.base import Backend
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import Buffer, DeviceError
 from deferfuse.counters import counters
-from deferfuse.graph.region import FIRST_INPUT, Region
+from deferfuse.graph.region import FIRST_INPUT, ID_BLOCK, Region
 from deferfuse.runtime.building import Compiled
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.launch_spans import launch_span
@@ -27,7 +27,6 @@ from deferfuse.runtime.values import ValueTable
 _MOST_IN_FLIGHT = 2
 # Asking about memory costs as much as a small launch.
 _LARGE_BYTES = 2**24
-_SLACK_BYTES = 2**22
 _MOST_SPARE_BYTES = 2**31
 
 Observer = Callable[[Region, Recipe], None]
@@ -43,38 +42,50 @@ class Launcher:
 
     def __init__(self, values: ValueTable, pool: Pool) -> None:
         self.observer: Observer | None = None
-        self.backend = Backend()  # until the platform is open
         self.in_flight: deque[tuple[int, Buffer]] = deque()  # flags, by the launch's position
         self.passed = 0  # the device is known to be done with every region before this id
         self._values, self._pool = values, pool
         self._sound = 0  # every value below this id is known to be complete, or to have failed
         self._may_have_failed = False  # since then, a launch that may fail late has been started
-        self._reserved = 0  # the most bytes that the allocator has been seen to supply
+        self._promised = 0  # since then, the bytes of large launches that may not have them yet
+        self.use(Backend())  # until the platform is open
+
+    def use(self, backend: Backend) -> None:
+        self._backend, self._is_short = backend, backend.is_short_of_memory
 
     def start(self, launch: Launch) -> Wait | None:
         """Start a launch that is prepared, unless that would be too early."""
-        region, recipe, compiled = launch.region, launch.recipe, launch.compiled
-        values, table, first = self._values, self._values.buffers, region.first
-        whole = region if launch.division is None else launch.division.region
-        if whole.dropped:
-            values.release(whole.dropped)
-        if whole.loans:
-            values.borrow(whole)
-        if recipe is None or compiled is None:
+        region, recipe, compiled, values = (
+            launch.region,
+            launch.recipe,
+            launch.compiled,
+            self._values,
+        )
+        if region.dropped:
+            values.release(region.dropped)
+        if region.loans:
+            values.borrow(region)
+        if compiled is None or recipe is None:
             launch.is_started = True
             return None
-        executable = compiled.executable
+        table, first = values.buffers, region.first
+        ids = (
+            region.inputs if recipe.inputs is None else [region.inputs[at] for at in recipe.inputs]
+        )
+        # Strict mode comes here for each op, and for most there is nothing to see to.
+        is_routine = recipe.is_routine and not (
+            self._may_have_failed
+            or self._is_short[0]
+            or self.in_flight
+            or self.observer
+            or values.failed
+            or values.true_shapes
+            or region.overwritten
+            or launch.inbox.is_urgent
+        )
         # The results are there already if Ctrl-C came just after the launch.
         if first + recipe.places[0] not in table:
-            ids = region.inputs
-            if recipe.inputs is not None:
-                ids = tuple([ids[at] for at in recipe.inputs])
-            # Strict mode comes here for each op, and most need no more than this test.
-            is_special = recipe.writes or recipe.padding or executable.needs >= _LARGE_BYTES
-            is_special = is_special or values.failed or values.true_shapes or self.in_flight
-            if (is_special or self.observer) and (
-                wait := self._clear_way(launch, recipe, compiled, ids)
-            ):
+            if not is_routine and (wait := self._clear_way(launch, recipe, compiled, ids)):
                 return wait
             arguments = [*map(table.__getitem__, ids)]
             if recipe.has_vectors:
@@ -82,24 +93,27 @@ class Launcher:
             results = count(first) if recipe.is_dense else map(first.__add__, recipe.places)
             if spans.enabled:
                 with launch_span(region, recipe):
-                    executable.launch(arguments, results, table)
+                    compiled.executable.launch(arguments, results, table)
             else:
-                executable.launch(arguments, results, table)
+                compiled.executable.launch(arguments, results, table)
             counters.launches += 1
-        if recipe.footprint is NOTHING:
-            made = {place: table[first + place] for place in recipe.places}
-            recipe.footprint = Footprint.measure(executable, made, recipe.transient)
-        is_sure = executable.needs <= self.backend.sure_bytes and not recipe.unfolds
-        if may_fail := not is_sure or self.backend.is_short_of_memory[0]:
-            self._may_have_failed = self.backend.fails_late
-        if recipe.has_flags or recipe.padding or (may_fail and recipe.writes):
-            self._follow(launch, recipe, compiled, may_fail and self.backend.fails_late)
+        if not is_routine:
+            self._follow(launch, recipe, compiled)
         values.meter.launched(region, recipe.footprint)
         launch.is_started = True
         return None
 
+    def _is_small(self, recipe: Recipe, compiled: Compiled) -> bool:
+        return compiled.executable.needs <= self._backend.sure_bytes and not recipe.workspace
+
+    def _is_sure(self, recipe: Recipe, compiled: Compiled) -> bool:
+        """Whether the launch cannot be refused its memory."""
+        if self._is_small(recipe, compiled) and not self._is_short[0]:
+            return True
+        return self._backend.always_grants(compiled.executable.needs + recipe.workspace)
+
     def _clear_way(
-        self, launch: Launch, recipe: Recipe, compiled: Compiled, inputs: tuple[int, ...]
+        self, launch: Launch, recipe: Recipe, compiled: Compiled, inputs: Sequence[int]
     ) -> Wait | None:
         """Do all that must come before the launch, or return what to wait for first."""
         region, values, needs = launch.region, self._values, compiled.executable.needs
@@ -108,7 +122,8 @@ class Launcher:
             return wait
         # A value must not be replaced by one that is made from a launch which may yet fail. And
         # the memory that such launches have yet to take still counts as free.
-        must_know = self._may_have_failed and (replaces or self._is_tight(needs))
+        is_tight = needs >= _LARGE_BYTES and needs + self._promised > client.free_memory()
+        must_know = is_tight or (replaces and self._may_have_failed)
         if must_know and (wait := self.finish_device(launch.inbox, launch.position, region.first)):
             return wait
         if values.failed and not values.failed.keys().isdisjoint(inputs):
@@ -120,10 +135,12 @@ class Launcher:
         if region.overwritten and recipe.is_light:
             values.release(region.overwritten)
         if needs >= _LARGE_BYTES:
-            self._check_room(needs)
-        is_sure = needs <= self.backend.sure_bytes and not self.backend.is_short_of_memory[0]
-        if not is_sure and recipe.program.donations:
-            self._ask_allocator(needs)
+            if is_tight:
+                self._check_room(needs)
+            self._promised += needs * self._backend.fails_late
+        if recipe.program.donations and not self._is_sure(recipe, compiled):
+            # No guess at the free memory is good enough where the inputs are at stake.
+            self._backend.make_sure_of(needs, values.meter.used, buffers.upload)
         if recipe.padding or (values.true_shapes and values.true_shapes.keys() & inputs):
             self._pad(launch, recipe, compiled)
         return None
@@ -139,27 +156,14 @@ class Launcher:
             self.in_flight.popleft()
         return None
 
-    def _is_tight(self, needs: int) -> bool:
-        busy = (buffer.nbytes for _, buffer in self.recent() if not buffers.is_ready(buffer))
-        return needs >= _LARGE_BYTES and needs + sum(busy) > client.free_memory()
-
     def _check_room(self, needs: int) -> None:
         """Refuse what plainly cannot fit, before the host's memory is overcommitted."""
         if needs > client.free_memory():
-            self.backend.give_back_memory()
+            self._backend.give_back_memory()
             if needs > (free := client.free_memory()):
                 raise MemoryError(
                     f"A launch needs {needs / 2**30:.2f} GiB, and {free / 2**30:.2f} GiB are free."
                 )
-
-    def _ask_allocator(self, needs: int) -> None:
-        """Before a donating launch: take its memory and give it back, or fail with nothing lost.
-
-        An accelerator's allocator keeps what it has once been given, and so is asked only for more.
-        """
-        if (total := self._values.meter.used + needs) > self._reserved or self.backend.is_host:
-            buffers.upload(np.zeros(needs + _SLACK_BYTES, np.uint8)).block_until_ready()
-            self._reserved = total + _SLACK_BYTES
 
     def _pad(self, launch: Launch, recipe: Recipe, compiled: Compiled) -> None:
         values, region = self._values, launch.region
@@ -180,21 +184,30 @@ class Launcher:
         ids = (region.inputs[FIRST_INPUT - operand] for operand, _ in donated)
         return [(each, buffers.download(self._values.buffers[each]).copy()) for each in ids]
 
-    def _follow(self, launch: Launch, recipe: Recipe, compiled: Compiled, may_fail: bool) -> None:
-        """Decide whether the next launch waits to see this one succeed."""
-        region = launch.region
-        last = self._values.buffers[region.first + recipe.places[-1]]
-        is_new = not compiled.executable.has_run and not region.collective
+    def _follow(self, launch: Launch, recipe: Recipe, compiled: Compiled) -> None:
+        """After the launch: decide whether the next one waits to see it succeed."""
+        region, executable, table = launch.region, compiled.executable, self._values.buffers
+        is_lone, is_sure = len(recipe.program.nodes) == 1, self._is_sure(recipe, compiled)
+        if recipe.footprint is NOTHING:
+            made = {place: table[region.first + place] for place in recipe.places}
+            recipe.footprint = Footprint.measure(executable, made, recipe.transient)
+        last = table[region.first + recipe.places[-1]]
+        may_fail = self._backend.fails_late and not is_sure
         # A lone op that only makes a new value can take nothing else with it.
-        is_more = len(recipe.program.nodes) > 1 or (recipe.writes and not recipe.is_light)
+        stands_alone = is_lone and recipe.padding is None and (recipe.is_light or not recipe.writes)
         if region.collective is not None:
             region.collective.after_launch(region, last)
-        if compiled.checks or is_new or (may_fail and is_more and not region.collective):
+        elif compiled.checks or (not stands_alone and (may_fail or not executable.has_run)):
             launch.signal = last
             if compiled.checks:
                 buffers.prefetch(last)
-        elif len(recipe.program.nodes) > 1:
-            self.in_flight.append((launch.position, last))
+        if launch.signal is None:
+            self._may_have_failed |= may_fail
+            self.in_flight.extend([(launch.position, last)] * (not is_lone))
+        needs_nothing = not (recipe.program.donations or self._backend.fails_late)
+        is_safe = self._is_small(recipe, compiled) or needs_nothing
+        is_plain = executable.needs < _LARGE_BYTES and not (recipe.transient or recipe.eliminated)
+        recipe.is_routine = stands_alone and is_safe and is_plain
 
     def failed_checks(self, launch: Launch) -> dict[int, Fault]:
         """By node, for a launch whose signal is ready. It raises if the launch itself failed."""
@@ -213,18 +226,20 @@ class Launcher:
     def finish(self, launch: Launch) -> None:
         """Free what only the launch needed. After Ctrl-C this may be repeated."""
         region, recipe, values = launch.region, launch.recipe, self._values
-        if (division := launch.division) is not None and launch.piece is None:
-            for identity, value in division.promised.items():
-                values.rename(division.ids[value], identity)
-            made = {each for value, each in division.ids.items() if value >= 0}
-            values.release(made - division.promised.keys() - values.failed.keys())
-            self._sound = min(self._sound, launch.position)
-        if region.consumed or region.overwritten:
-            values.release(region.consumed + region.overwritten)
-        if recipe is not None and (recipe.transient or recipe.eliminated):
+        if recipe is not None and not recipe.is_routine:
             for place in recipe.transient:
                 values.buffers.pop(region.first + place, None)
             counters.eliminated_ops += recipe.eliminated
+        elif recipe is None and launch.division is not None:
+            ids, promised = launch.division.ids, launch.division.promised
+            for identity, value in promised.items():
+                values.rename(ids[value], identity)
+            # The ids of the region's own block are its results, or those of them that failed.
+            own = launch.position + ID_BLOCK
+            values.release([each for value, each in ids.items() if value >= 0 and each >= own])
+            self._sound = min(self._sound, launch.position)
+        if region.consumed or region.overwritten:
+            values.release(region.consumed + region.overwritten)
 
     def recent(self) -> list[tuple[int, Buffer]]:
         """The buffers that the device may still be filling, by id."""
@@ -247,7 +262,7 @@ class Launcher:
                 inbox.put(fault := Fault.of(error), is_urgent=True)
                 if self._values.buffers.get(identity) is buffer:
                     self._values.fail(identity, fault)
-        self._may_have_failed = False
+        self._may_have_failed, self._promised = False, 0
         self.in_flight.clear()
         self.passed, self._sound = position, first or position
         return None

@@ -30,28 +30,37 @@ class Collective(Protocol):
 
 
 class Launch:
-    """It is *prepared* once it has its executable, and *started* once the device has that.
+    """It is *prepared* once it has its executable, and *started* once the device has that."""
 
-    What a launch lacks stays an attribute of the class, which makes one cheap for Strict mode.
-    """
-
-    recipe: Recipe | None = None
+    __slots__ = (
+        *("__dict__", "region", "inbox", "position", "recipe", "compiled", "is_prepared"),
+        *("is_started", "awaits_ranks", "signal", "division"),
+    )
+    # Most launches never have these, and Strict mode makes one for each op.
     job: Job | None = None
-    compiled: Compiled | None = None  # which stays None if there is nothing to run
-    is_prepared = is_started = False
-    is_shared = False  # its region has a collective, and so other ranks launch it too
-    awaits_ranks = False  # to agree on its module
     error: BaseException | None = None  # that preparing it met
     has_stalled = False  # such an error has been raised, and has left it in the queue
-    # If the next launch must wait to see that this one has succeeded: a result to wait for.
-    signal: Buffer | None = None
+    is_shared = False  # its region has a collective, and so other ranks launch it too
     spares: Iterable[tuple[int, np.ndarray]] = ()  # see `Launcher._copy_donated`
-    division: Division | None = None
     piece: Piece | None = None  # a division ends with a launch that has none
 
-    def __init__(self, region: Region, inbox: Inbox) -> None:
-        self.region, self.inbox = region, inbox
+    def __init__(
+        self,
+        region: Region,
+        inbox: Inbox,
+        recipe: Recipe | None = None,
+        compiled: Compiled | None = None,
+    ) -> None:
+        self.region = region
+        self.inbox = inbox
         self.position = region.first  # for a piece, that of the whole region
+        self.recipe = recipe
+        self.compiled = compiled  # which stays None if there is nothing to run
+        self.is_prepared = compiled is not None
+        self.is_started = self.awaits_ranks = False
+        # If the next launch must wait to see that this one has succeeded: a result to wait for.
+        self.signal: Buffer | None = None
+        self.division: Division | None = None
 
     @property
     def goes_on_after_failure(self) -> bool:
@@ -64,17 +73,25 @@ class Launch:
         return launch
 
 
-def launch_of(division: Division, piece: Piece | None, inbox: Inbox) -> Launch:
-    """Without a piece: the launch that ends the division, and runs nothing."""
-    whole = division.region
-    launch = Launch(whole if piece is None else division.region_of(piece), inbox)
+def launch_of(division: Division, piece: Piece, inbox: Inbox) -> Launch:
+    whole, launch = division.region, Launch(division.region_of(piece), inbox)
     launch.division, launch.piece, launch.position = division, piece, whole.first
-    launch.is_prepared, launch.is_shared = piece is None, whole.collective is not None
-    if piece is not None and whole.collective and any(op.plan.has_effect for op in piece.ops):
-        launch.region = launch.region._replace(collective=whole.collective)
-        launch.awaits_ranks = True
+    if whole.collective is not None:
+        launch.is_shared = True
+        launch.awaits_ranks = any(op.plan.has_effect for op in piece.ops)
+        launch.region.collective = whole.collective if launch.awaits_ranks else None
     return launch
 
 
+def with_ending(division: Division, launches: list[Launch], inbox: Inbox) -> list[Launch]:
+    """The pieces' launches, and one that runs nothing and gives the region's results their ids."""
+    whole = division.region
+    ending = Launch(whole, inbox)
+    ending.division, ending.is_prepared = division, True
+    for first in launches[:1]:
+        first.region.dropped, first.region.loans = whole.dropped, whole.loans
+    return [*launches, ending]
+
+
 def launches_of(division: Division, pieces: Iterable[Piece], inbox: Inbox) -> list[Launch]:
-    return [launch_of(division, piece, inbox) for piece in (*pieces, None)]
+    return with_ending(division, [launch_of(division, each, inbox) for each in pieces], inbox)

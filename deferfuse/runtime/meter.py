@@ -4,6 +4,7 @@ PjRt keeps no figures for the CPU, and elsewhere its peak cannot be reset.
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from deferfuse.backends.pjrt.buffers import Buffer
@@ -11,7 +12,8 @@ from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.graph.region import Region
 
 
-class Footprint(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Footprint:
     """What each launch of one recipe takes."""
 
     results: list[tuple[int, int]]  # the place and the bytes of each result that is kept
@@ -58,16 +60,13 @@ class Meter:
 
     def launched(self, region: Region, footprint: Footprint) -> None:
         # Strict mode runs this for each op.
-        results, kept, working = footprint
-        sizes, used, first = self.sizes, self.used, region.first
-        if used + working > self.peak:
-            self.peak = used + working
-        for place, size in results:
-            sizes[first + place] = size
-        for identity in region.consumed:
-            used -= sizes.pop(identity, 0)
-        self.used = used + kept
-        self.allocated += kept
+        sizes, used = self.sizes, self.used
+        if used + footprint.working > self.peak:
+            self.peak = used + footprint.working
+        for place, size in footprint.results:
+            sizes[region.first + place] = size
+        self.used = used + footprint.kept
+        self.allocated += footprint.kept
 
     def add(self, identity: int, buffer: Buffer) -> None:
         size = size_of(buffer)

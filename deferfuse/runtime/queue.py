@@ -29,6 +29,9 @@ from deferfuse.runtime.recovery import Recovery
 from deferfuse.runtime.scheduler import Scheduler
 from deferfuse.runtime.values import ValueTable
 
+# The regions by which the host may be ahead of their launches.
+MOST_QUEUED = 8
+
 
 class LaunchQueue:
     def __init__(self, values: ValueTable, scheduler: Scheduler, launcher: Launcher) -> None:
@@ -47,11 +50,18 @@ class LaunchQueue:
         succeed that may yet have to be recovered from."""
         while True:
             with self.turn:
-                wait = self._advance(position, confirms)
-            if wait is None:
-                return
+                if (wait := self._advance(position, confirms)) is None:
+                    return
             with spans.span("wait"):
                 wait()
+
+    def launch_without_waiting(self) -> None:
+        """Unless the host is too far ahead, or other ranks may be waiting for a collective."""
+        queued = self.launches.copy()
+        shared = [each.position for each in queued if each.is_shared]
+        if due := shared + sorted({each.position for each in queued})[:-MOST_QUEUED]:
+            self.launch_through(max(due))
+        self.launch_what_is_ready()
 
     def launch_what_is_ready(self, confirms: bool = False) -> None:
         with self.turn:

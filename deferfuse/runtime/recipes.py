@@ -61,7 +61,7 @@ class Recipe:
         self.writes = bool(ancestors_in(program.nodes)) or any(
             each.plan.writes for each in program.nodes
         )
-        self.unfolds = any(each.plan.unfolds for each in program.nodes)
+        self.workspace = max((each.plan.workspace for each in program.nodes), default=0)
         self.is_light = self.writes and is_light(program.nodes, graph.live)
         self.is_lone = (
             len(graph.nodes) == 1 and self.padding is None and not has_items(graph.nodes[0].plan)
@@ -75,6 +75,7 @@ class Recipe:
             for dtype, words in program.vectors.items()
         ]
         self._uploads: dict[bytes, list[Buffer]] = {}
+        self.is_routine = False  # a small lone op, with nothing to see to before or after it
         self.footprint = NOTHING  # until its first launch
         self.family: object = None  # what the cache knows of its op sequence, which it keeps alive
         self._guard_offsets()
@@ -114,8 +115,9 @@ class Recipe:
 
     def vectors(self, region: Region) -> list[Buffer]:
         """The region's numbers on the device. They are kept, as an upload costs a launch."""
-        sizes = b"" if self.padding is None else self.padding.words
-        data = region.numbers + (region.offsets if self.moves else sizes)
+        data = region.numbers
+        if self.moves or self.padding is not None:
+            data += region.offsets if self.padding is None else self.padding.words
         vectors = self._uploads.get(data)
         if vectors is None:
             if len(self._uploads) >= _MOST_UPLOADS:

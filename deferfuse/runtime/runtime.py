@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
-from torch import are_deterministic_algorithms_enabled as _is_deterministic
 
 from deferfuse import spans
 from deferfuse.backends.hollow import HollowBuffer
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.backends.pjrt.compiler import DETERMINISTIC
+from deferfuse.compat.torch_internals import is_deterministic
 from deferfuse.compat.untraced import untrace_members
 from deferfuse.counters import counters
 from deferfuse.graph.cuts import Reason
@@ -24,7 +24,7 @@ from deferfuse.runtime.launcher import Launcher, Observer
 from deferfuse.runtime.meter import MemoryFigures
 from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.progress import Mark
-from deferfuse.runtime.queue import LaunchQueue
+from deferfuse.runtime.queue import MOST_QUEUED, LaunchQueue
 from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.runtime.scheduler import Scheduler
@@ -33,9 +33,6 @@ from deferfuse.shapes import refitting
 
 # A tape's `cut`. It appends the pending region, if any, and numbers its values from the last.
 TakeRegion = Callable[[type[Region], list[Region], int], bool]
-
-# The regions by which the host may be ahead of their launches.
-_MOST_QUEUED = 8
 
 
 class Runtime:
@@ -49,23 +46,26 @@ class Runtime:
 
     def start(self, on_failure: Callable[[int], None]) -> None:
         self._pool.configure()
-        self._launcher.backend = client.backend()
+        self._launcher.use(client.backend())
         self._queue.on_failure = on_failure
 
     # Regions. Only a CutPolicy submits them, and raises what arrives in its inbox.
 
-    def submit(self, take: TakeRegion, inbox: Inbox, reason: Reason, wait: bool = True) -> None:
-        """Queue a tape's region and launch it. Without `wait`, the host may outrun the launch."""
+    def submit(self, take: TakeRegion, inbox: Inbox, reason: Reason, wait: bool = True) -> bool:
+        """Queue a tape's region and launch it. Without `wait`, the host may outrun the launch.
+
+        Returns whether the inbox has an urgent fault.
+        """
         queue, regions = self._queue, self._cut
         with self._scheduler.lock:
-            if options.chosen or _is_deterministic():
+            if options.chosen or is_deterministic():
                 self._follow_determinism()
             if take(Region, regions, first := next(self._values.ids)):
                 counters.materializations[reason.label] += 1
-                if spans.enabled:
-                    launch_spans.reasons[first] = reason
                 if reason.has_line:
                     journal.note_cut(reason)
+                if spans.enabled:
+                    launch_spans.reasons[first] = reason
             while regions:
                 launches = self._scheduler.launches_for(region := regions[0], inbox)
                 # No Ctrl-C can come between these two, and a finalizer may have done both.
@@ -74,14 +74,10 @@ class Runtime:
                     del regions[0]
         # An observer must find the program as it was at the cut.
         if wait or self._pool.forbidden or self._launcher.observer or spans.enabled:
-            return queue.launch_through(first)
-        queued = queue.launches.copy()
-        # Other ranks may be waiting for a collective, and so for all that comes before it.
-        if any(each.is_shared for each in queued):
-            return queue.launch_through(first)
-        if len(positions := sorted({each.position for each in queued})) > _MOST_QUEUED:
-            queue.launch_through(positions[-_MOST_QUEUED - 1])
-        return queue.launch_what_is_ready()
+            queue.launch_through(first)
+        else:
+            queue.launch_without_waiting()
+        return inbox.is_urgent
 
     def flush(self) -> None:
         """Launch all that is queued."""
@@ -216,7 +212,7 @@ class Runtime:
         """Start what comes before the mark, and say whether it is done, without waiting."""
         queue = self._queue
         if mark.reached < 0:
-            if mark.region < 0 and len(queue.launches) < _MOST_QUEUED:
+            if mark.region < 0 and len(queue.launches) < MOST_QUEUED:
                 cut(False)
             queue.poll()
             with queue.turn:
@@ -242,7 +238,7 @@ class Runtime:
 
     def _follow_determinism(self) -> None:
         """PyTorch tells nobody when its setting changes."""
-        wanted = _is_deterministic() and bool(client.planning_backend().deterministic_options)
+        wanted = is_deterministic() and bool(client.planning_backend().deterministic_options)
         if wanted != (DETERMINISTIC in options.chosen):
             self.choose_options(tuple(sorted({*options.chosen} ^ {DETERMINISTIC})))
 

@@ -13,7 +13,7 @@ from deferfuse.runtime import options, pieces
 from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.floor.places import places
 from deferfuse.runtime.floor.restless import recipe_unless_restless
-from deferfuse.runtime.launches import Launch, launch_of
+from deferfuse.runtime.launches import Launch, launch_of, with_ending
 from deferfuse.runtime.pieces import Division, Op, Piece
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.pool import Pool
@@ -38,18 +38,14 @@ class Scheduler:
 
     def launches_for(self, region: Region, inbox: Inbox) -> list[Launch]:
         """The caller holds the lock."""
+        # Strict mode comes here for each op, and nearly always there is nothing to decide.
+        known = self._pool.tier1.shortcuts.get(region.fingerprint)
+        if known is not None and known[0].offsets == region.offsets and not options.chosen:
+            counters.tier1_hits += 1
+            return [Launch(region, inbox, known[0], known[1])]
         launch = Launch(region, inbox)
         if region.collective is not None:
             launch.is_shared = launch.awaits_ranks = True
-            return [launch]
-        # Strict mode comes here for each op, and nearly always there is nothing to decide.
-        name, shortcuts = (
-            (region.fingerprint, region.offsets, options.chosen),
-            self._pool.tier1.shortcuts,
-        )
-        if (known := shortcuts.get(name)) is not None:
-            launch.recipe, launch.compiled, launch.is_prepared = *known, True
-            counters.tier1_hits += 1
             return [launch]
         with spans.span("cache_lookup"):
             live, stages = self._stages_of(region)
@@ -59,13 +55,13 @@ class Scheduler:
                 parts = [part for each in staged for part in self._whole_or_restless(each)]
             else:
                 parts = self._whole_or_restless(launch)
-        if launch.compiled is not None and launch.recipe is not None and launch.recipe.is_lone:
-            if len(shortcuts) >= _MOST_SHORTCUTS:
+        if launch.division is not None:
+            return with_ending(launch.division, parts, inbox)
+        if launch.compiled and launch.recipe and launch.recipe.is_lone and not options.chosen:
+            if len(shortcuts := self._pool.tier1.shortcuts) >= _MOST_SHORTCUTS:
                 shortcuts.clear()
-            shortcuts[name] = launch.recipe, launch.compiled
-        return (
-            parts if launch.division is None else [*parts, launch_of(launch.division, None, inbox)]
-        )
+            shortcuts[region.fingerprint] = launch.recipe, launch.compiled
+        return parts
 
     def _whole_or_restless(self, launch: Launch) -> list[Launch]:
         chosen = recipe_unless_restless(launch.region, self.recipes, self._pool)

@@ -79,10 +79,9 @@ class ValueTable:
                 table.pop(old, None)
 
     def release(self, ids: Collection[int]) -> None:
-        table, meter = self.buffers, self.meter
         for identity in ids:
-            table.pop(identity, None)
-            meter.used -= meter.sizes.pop(identity, 0)
+            self.buffers.pop(identity, None)
+            self.meter.used -= self.meter.sizes.pop(identity, 0)
         if self.true_shapes or self.failed:
             for identity in ids:
                 self.true_shapes.pop(identity, None)

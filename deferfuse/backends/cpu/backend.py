@@ -5,8 +5,9 @@ import ctypes
 import math
 import os
 import platform
+import resource
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ _OPTIONS: Options = {
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
+_STRICT_ACCOUNTING = "2"
 _FEW_PARTS = 8
 _LARGEST_TABLE = 2**18  # elements
 
@@ -80,6 +82,14 @@ def _polite_threads() -> Iterator[None]:
     finally:
         if changed:
             os.sched_setscheduler(0, policy, priority)
+
+
+@cache
+def _most_granted() -> int:
+    with contextlib.suppress(OSError):
+        if Path("/proc/sys/vm/overcommit_memory").read_text().strip() != _STRICT_ACCOUNTING:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return 0
 
 
 def _rule(primitive: Any, suits: Callable[..., bool], function: Callable[..., Any]) -> Any:
@@ -152,6 +162,15 @@ class CpuBackend(Backend):
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         return xla_memory.room_to_compile()
+
+    def always_grants(self, size: int) -> bool:
+        """Unless it is told otherwise, Linux refuses only what exceeds all its memory."""
+        limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        is_unlimited = all(soft == resource.RLIM_INFINITY for soft, _ in limits)
+        return is_unlimited and size < _most_granted()
+
+    def make_sure_of(self, size: int, used: int, upload: Callable[[np.ndarray], Any]) -> None:
+        np.empty(size, np.uint8)
 
     def give_back_memory(self) -> None:
         xla_memory.release_large_blocks()

@@ -95,6 +95,7 @@ class Executable:
         # The bytes that a launch takes beyond those of its inputs: without its results, and with.
         self.working_bytes = memory.temp_size_in_bytes - memory.alias_size_in_bytes
         self.needs = self.working_bytes + memory.output_size_in_bytes
+        self._may_repeat = not is_shared and not memory.alias_size_in_bytes
         self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
 
     @classmethod
@@ -127,8 +128,12 @@ class Executable:
     ) -> None:
         """Start the program, and store its results in `table` under `ids`.
 
-        The launch and the store are one C call. Ctrl-C between them would lose donated values.
+        If it donates, the launch and the store are one C call. Ctrl-C between them would lose
+        the donated values.
         """
+        if self._may_repeat:
+            results = self._execute(arguments).consume_with_handlers(self._handlers[0])
+            return table.update(zip(ids, results))  # noqa: B905
         jax_internals.release_dead_views()
         launched = map(self._execute, (arguments,))
         if self._is_shared:
@@ -136,4 +141,4 @@ class Executable:
             results = chain.from_iterable(chain.from_iterable(map(_disassemble, launched)))
         else:
             results = chain.from_iterable(map(_consume, launched, self._handlers))
-        table.update(zip(ids, results))  # noqa: B905
+        return table.update(zip(ids, results))  # noqa: B905

@@ -54,10 +54,10 @@ inline void record_on_device(const Operator& op, const c10::FunctionSchema& sche
   Mode mode = current_mode();
   if (Route(tape, op, schema, stack, mode == kDeferAndFuse).run() != Route::kRecorded) return;
   if (mode == kDeferAndFuse) return;
-  py::gil_scoped_acquire gil;
+  py::gil_scoped_acquire_simple gil;
   PyObject* result = PyObject_CallNoArgs((mode == kDebug ? tape.after_debug_op : tape.after_strict_op).ptr());
   if (result == nullptr) throw py::error_already_set();
-  Py_DECREF(result);
+  if (py::reinterpret_steal<py::object>(result).ptr() == Py_True) tape.frontend.attr("cuts").attr("raise_at_call")();
 }
 
 // The kernel of an operator that was registered by name, which can remember its description.

@@ -1,6 +1,7 @@
 // The shim's Python module: registration, and access to the tapes.
 #include <pthread.h>
 #include <pybind11/numpy.h>
+#include <structmember.h>
 #include <torch/csrc/PyInterpreter.h>
 
 #include "block.h"
@@ -127,6 +128,14 @@ PyObject* tuple_of(const std::vector<Loan>& loans) {
   return tuple.release().ptr();
 }
 
+// Where an instance of a dataclass keeps each field. Python reads a slot five times as fast as a named tuple.
+std::vector<Py_ssize_t> slots_of(py::handle type) {
+  std::vector<Py_ssize_t> offsets;
+  for (py::handle name : type.attr("__slots__"))
+    offsets.push_back(reinterpret_cast<PyMemberDescrObject*>(py::object(type.attr(name)).ptr())->d_member->offset);
+  return offsets;
+}
+
 // cut(region_type, queue, first): queues the region here, where Ctrl-C cannot come in between.
 // A device tape takes a fourth argument, the place at which the region is to end.
 // It runs for every op in Strict mode, so it does without pybind11's argument handling.
@@ -150,8 +159,10 @@ PyObject* cut(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
                         tuple_of(cut.loans), bytes_of(cut.replaced), tuple_of(cut.overwritten),
                         PyLong_FromLongLong(cut.made_bytes), PyLong_FromLongLong(cut.updated_bytes), cut.collective ? cut.collective : Py_NewRef(Py_None)};
   auto* type = reinterpret_cast<PyTypeObject*>(arguments[0]);
-  PyObject* region = type->tp_alloc(type, std::size(fields));
-  for (size_t index = 0; index < std::size(fields); ++index) PyTuple_SET_ITEM(region, index, fields[index]);
+  static const std::vector<Py_ssize_t> slots = slots_of(arguments[0]);
+  PyObject* region = type->tp_alloc(type, 0);
+  for (size_t index = 0; index < std::size(fields); ++index)
+    *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(region) + slots.at(index)) = fields[index];
   int failed = PyList_Append(arguments[1], region);
   Py_DECREF(region);
   if (collecting) PyGC_Enable();

@@ -124,7 +124,7 @@ class _Evaluation:
             results = self._results(
                 HostRun(plan, reads.__getitem__, numbers, offsets, self._budget)
             )
-            has_data = all([each and isinstance(each.known, np.ndarray) for each in results])
+            has_data = all(map(_has_data, results))
             origin.conclude(results, has_data)
             if has_data and plan.result_bytes <= _MOST_REMEMBERED_BYTES // 64:
                 _remembered.put(origin.digest, results, _ENTRY_BYTES + plan.result_bytes)

@@ -89,7 +89,7 @@ class HostRun:
         call = self._call(step)
         if (results := self._compute(step, call)) is not None:
             sources = [self._storages[each.view.storage] for each in step.sources]
-            is_exact = step.is_exact and all([each and each.is_exact for each in sources])
+            is_exact = step.is_exact and all(each and each.is_exact for each in sources)
             for access, result in zip(step.destinations, results, strict=True):
                 self._write_elements(access, result, is_exact)
             return
