@@ -8,7 +8,7 @@ import deferfuse
 from deferfuse.backends.offline.targets import has_gpu_compiler, has_libtpu
 from deferfuse.backends.pjrt import client
 from deferfuse.frontends.device import registration
-from tests.support import forget_history
+from tests.support import forget_history, reading_from_the_device
 
 pytest_plugins = ["tests.on_tpu", "tests.rehearsal"]
 
@@ -32,6 +32,13 @@ def fresh_start():
     # A script that a command ran in this process may have set it.
     if torch.tpu.eager_mode != mode:
         torch.tpu.eager_mode = mode
+
+
+@pytest.fixture(autouse=True)
+def lowerings_give_the_results(request):
+    is_of_lowerings = request.path.parent.name in ("ops", "shapes", "kernels")
+    with reading_from_the_device() if is_of_lowerings else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=MODES)

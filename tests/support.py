@@ -1,16 +1,24 @@
 """Ways to run one program on both devices, or in a process of its own."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten
 
 import deferfuse
+from deferfuse.compat.torch_internals import unobserved
+from deferfuse.frontends.device import transfers
+from deferfuse.frontends.device.tape import tape
+from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.indexing.joins import forget_lists
+from deferfuse.record.knowledge import origins
 from deferfuse.runtime.floor.places import places
 from deferfuse.shapes.policy import SizePolicy, size_policy
 
@@ -29,9 +37,9 @@ def assert_matches_cpu(program, *, strides=True, **tolerances):
         if not isinstance(wanted, torch.Tensor):
             assert got == wanted
             continue
-        torch.testing.assert_close(
-            got.detach().cpu(), wanted.detach(), equal_nan=True, **tolerances
-        )
+        with reading_from_the_device():
+            values = got.detach().cpu()
+        torch.testing.assert_close(values, wanted.detach(), equal_nan=True, **tolerances)
         if strides and wanted.numel():
             assert significant_strides(got) == significant_strides(wanted)
     after = deferfuse.stats()
@@ -93,3 +101,41 @@ def declare(size, bound):
     """Pad every axis of this size in the next few new programs, up to `bound` if there is one."""
     hints = iter([{size: size_policy._ladder_for(bound)}] * 4)
     size_policy._hints = lambda seen: SizePolicy._hints(size_policy, seen) | next(hints, {})
+
+
+def on_device_only(*indices):
+    """Integers of which the host knows nothing, since they are made from floats."""
+    return torch.tensor(indices, dtype=torch.float64).to("tpu").long()
+
+
+def compare_with_the_host(tensor, array):
+    """What the host has worked out of a storage must hold of the `array` that the device gave."""
+    kind = ArrayType(array.shape, array.dtype)
+    with unobserved():
+        facts = origins._Evaluation().facts_of(tape.source_of(tensor), kind)
+    if facts is None or not facts.is_exact or array.dtype.kind not in "biu":
+        return
+    elements = array.ravel()
+    if isinstance(facts.known, np.ndarray):
+        np.testing.assert_array_equal(facts.known.ravel(), elements, "the host's elements differ")
+    else:
+        inside = [(low <= elements) & (elements <= high) for low, high in facts.known.spans]
+        assert np.any(inside, 0).all(), f"{elements} are not in the host's {facts.known}"
+        assert not facts.known.rises or (np.diff(elements) >= 0).all()
+
+
+@contextlib.contextmanager
+def reading_from_the_device():
+    """Or a test of a lowering on integers would compare the CPU with itself. The host's answer is
+    checked against the device's instead."""
+    from_device = transfers._from_device
+
+    def checked(tensor, reason):
+        compare_with_the_host(tensor, array := from_device(tensor, reason))
+        return array
+
+    with (
+        mock.patch.object(origins, "known_elements", lambda source: None),
+        mock.patch.object(transfers, "_from_device", checked),
+    ):
+        yield

@@ -10,6 +10,7 @@ which matters under a limit such as `ulimit -v`.
 """
 
 import contextlib
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ import torch
 _LIBRARY = "/libjax_common.so"
 # The spares suffice for as many launches of this size as the client lets be under way.
 SURE_BYTES = 2**23
-_FEWEST_SPARES_TO_COMPILE = 2
+_SPARES_TO_COMPILE, _FEWEST_SPARES_TO_COMPILE = 16, 2
+# If even this much were refused, Python itself could not go on.
+_TINY_BYTES = 2**12
 
 _shim: Any = None
 _compiles: list[None] = []  # one for each that is under way
@@ -37,6 +40,19 @@ def release_large_blocks() -> None:
     if _shim is not None:
         _shim.release_large_blocks()
         _shim.reserve_spares()
+
+
+def make_sure_of(size: int) -> None:
+    """Raise MemoryError unless the client could have this many bytes now.
+
+    Malloc cannot be asked, since what it keeps for this thread is of no use to the client's.
+    """
+    spares = 0 if _shim is None or _compiles else _shim.reserve_spares()
+    if size > (SURE_BYTES if spares > _SPARES_TO_COMPILE else _TINY_BYTES):
+        try:
+            mmap.mmap(-1, size + SURE_BYTES, mmap.MAP_PRIVATE).close()
+        except OSError:
+            raise MemoryError(f"A launch needs {size / 2**20:.0f} MiB more than is left.") from None
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class PlanRun:
         for storage, array in zip(plan.reads, reads, strict=True):
             if array is not None:
                 self.storages[storage] = array
-        self.words = words
+        self.words, self._is_checked = words, plan.checked
         self.seed = words[len(plan.slots) :][:SEED_WORDS]
         moving = iter(words[plan.word_count :])
         self.offsets = [
@@ -69,6 +69,8 @@ class PlanRun:
         return views.read(self.storages[view.storage], view, self.offset(view))
 
     def require(self, holds: Array, error: type[Exception], message: str) -> None:
+        if not self._is_checked:
+            return
         self.failures.append(~jnp.all(holds))
         built_in = getattr(builtins, error.__name__, None) is error
         self.meanings.append((error.__name__ if built_in else "LinAlgError", message))
@@ -327,9 +329,8 @@ class ProgramFunction:
                     result = rounding.rounded(result, zero())
                 is_shared = value in settled and not is_stored
                 values[value] = backend.computed_once(result) if is_shared else result
-            if node.plan.checked:
-                failures += failed
-                self.checks += [Check(index, *meaning) for meaning in function.meanings]
+            failures += failed
+            self.checks += [Check(index, *meaning) for meaning in function.meanings]
         outputs = tuple(self.leave(alone(values[value])) for value in program.outputs)
         if not has_flags(program):
             return outputs

@@ -112,10 +112,13 @@ class Recovery:
         sizes = [sum(op.plan.result_bytes for op in group) for group in groups]
         middle = bisect_left([*accumulate(sizes)], sum(sizes) / 2)
         suspect = groups[middle]
+        is_whole = all(map(self._values.is_intact, self._launch.region.inputs))
         if min(op.values[0] for op in self._own) > self._division.stop:
             suspect = list(self._own)  # the program would not have come this far
-        elif len(groups) > 1 and (
-            len(suspect) <= _MOST_RETRIED_OPS or sizes[middle] < sum(sizes) * 3 / 4
+        elif (
+            is_whole
+            and len(groups) > 1
+            and (len(suspect) <= _MOST_RETRIED_OPS or sizes[middle] < sum(sizes) * 3 / 4)
         ):
             runs = [[*chain(*groups[:middle])], suspect, [*chain(*groups[middle + 1 :])]]
             return self._launches([*runs, *self._later], stored)

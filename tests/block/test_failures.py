@@ -11,27 +11,27 @@ import deferfuse
 from deferfuse.record import native
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32], ids=["known", "from floats"])
 @pytest.mark.parametrize("reads", [True, False])
-def test_a_bad_index_undoes_only_what_depends_on_it(reads):
+def test_a_bad_index_stops_the_writes_where_the_cpu_would(reads, dtype):
     counter, copied, later = torch.zeros(3), torch.zeros(3), torch.zeros(3)
     with pytest.raises(IndexError, match="index at test_failures"), deferfuse.defer_and_fuse():
         for index in (0, 1, 2, 0, 1, 99):
-            picked = counter[torch.tensor([index] * 3)]
+            picked = counter[torch.tensor([index] * 3, dtype=dtype).long()]
             counter.add_(1 + 0 * picked)
             copied.copy_(picked)
             if reads:
                 counter.sum().item()
         later.add_(1)
-    assert (counter.tolist(), copied.tolist()) == ([5] * 3, [4] * 3)
-    assert later.tolist() == [not reads] * 3 and picked.isnan().all()
+    assert (counter.tolist(), copied.tolist(), later.tolist()) == ([5] * 3, [4] * 3, [0] * 3)
+    assert picked.isnan().all() if dtype.is_floating_point else picked.tolist() == [4] * 3
 
 
 def test_the_block_goes_on_after_an_error_is_caught_in_it():
     x = torch.ones(3)
     with deferfuse.defer_and_fuse():
-        x.mul_(2).add_(x[torch.arange(3) * 7])
         with pytest.raises(IndexError):
-            x.tolist()
+            x.mul_(2).add_(x[(x * 7).long()])
         x.add_(1)
     assert x.tolist() == [3] * 3
 

@@ -12,7 +12,7 @@ from deferfuse.frontends.dynamo import segments
 from deferfuse.record.recorder import Recorder
 from deferfuse.runtime.journal import journal
 from tests.compile.support import assert_is_one_node, compiled_on, cost_of
-from tests.support import assert_matches_cpu, on_device, run_python, this_line
+from tests.support import assert_matches_cpu, on_device, on_device_only, run_python, this_line
 
 
 def layer(x, weight):
@@ -190,7 +190,7 @@ def test_a_bad_index_names_its_op_and_line_and_spares_other_results():
 
     line = this_line(-2)
     table, run = on_device(4, 2), compiled_on("tpu", function)
-    rows, doubled = run(table, torch.tensor([1, 4]).to("tpu"))
+    rows, doubled = run(table, on_device_only(1, 4))
     with pytest.raises(IndexError, match=re.escape(f"embedding at {line} ")) as raised:
         rows.cpu()
     assert this_line(-1) in str(raised.value)
@@ -208,7 +208,9 @@ def test_an_assertion_needs_no_read_and_fails_the_results():
     labels = torch.tensor([2, 0]).to("tpu")
     assert torch.equal(run(labels).cpu(), function(labels.cpu()))
     assert_is_one_node(lambda: run(labels))
-    result = run(torch.tensor([0, 0]).to("tpu"))
+    with pytest.raises(RuntimeError, match="no label is set"):
+        run(torch.tensor([0, 0]).to("tpu"))
+    result = run(on_device_only(0, 0))
     with pytest.raises(RuntimeError, match=f"assertion at {line} failed: no label is set"):
         result.cpu()
     if torch.__version__ >= "2.12":  # earlier, tracing drops this check on the CPU too

@@ -365,18 +365,14 @@ def check_bad_calls_are_refused():
     check_a_result_that_nobody_reads()
 
 
-def check_a_bad_index_on_a_rank_that_reads_nothing():
-    rank = dist.get_rank()
-    tensor = own(4, 4).index_select(0, torch.tensor([0, 1, 2, 3 + rank % 2]).to("tpu"))
-    dist.all_reduce(tensor)
-    dist.barrier()
-    if rank % 2:
-        with pytest.raises(IndexError, match="index_select"):
-            torch.tpu.synchronize()
-        with pytest.raises(dist.DistBackendError, match=r"(?s)index_select.*to other ranks"):
-            dist.all_reduce(tensor)
-    dist.broadcast(tensor := tensor if rank else own(4, 4), 0)
-    same(tensor, data(0, 4, 4))
+def check_a_bad_index_reaches_no_other_rank():
+    good = torch.arange(4.0).to("tpu").long()
+    for index in (torch.tensor([0, 1, 2, 4]), torch.tensor([0.0, 1, 2, 4])):
+        if dist.get_rank() % 2:
+            with pytest.raises(IndexError, match="index_select"):
+                dist.all_reduce(own(4, 4).index_select(0, index.to("tpu").long()))
+        dist.all_reduce(tensor := own(4, 4).index_select(0, good))
+        same(tensor, sum(everyones(4, 4)))
 
 
 def check_the_modules_compile_for_a_slice():

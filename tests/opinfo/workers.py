@@ -11,6 +11,7 @@ import torch
 from deferfuse import ops
 from deferfuse.record.planning import inference
 from tests.opinfo.checks import Result, run_entry
+from tests.support import reading_from_the_device
 
 # A process keeps what it has compiled, so it is replaced before that adds up.
 _TASKS_PER_WORKER = 150
@@ -20,7 +21,8 @@ def run_task(task, settings):
     started, small = time.perf_counter(), inference.SMALL
     inference.SMALL = 0 if settings.large else small
     try:
-        result = run_entry(*task, settings)
+        with reading_from_the_device():
+            result = run_entry(*task, settings)
     finally:
         inference.SMALL = small
     result.seconds = round(time.perf_counter() - started, 2)

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import deferfuse
-from tests.support import assert_matches_cpu
+from tests.support import assert_matches_cpu, on_device_only
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -55,7 +55,7 @@ def test_a_bad_index_names_the_op_and_the_range_and_spares_other_tensors(mode):
     table = torch.ones(5, 2).to("tpu")
     doubled = table * 2
     with pytest.raises(IndexError, match=r"embedding at .* got an index outside \[0, 5\)"):
-        functional.embedding(torch.tensor([5]).to("tpu"), table).cpu()
+        functional.embedding(on_device_only(5), table).cpu()
     assert doubled.tolist() == [[2, 2]] * 5
 
 

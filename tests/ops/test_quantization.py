@@ -22,7 +22,7 @@ def test_fake_quantization_and_its_gradient(fused, dtype):
 
 def test_a_zero_point_out_of_range_raises(mode):
     values, zero_points = torch.ones(2).to("tpu"), torch.tensor([0, 16], dtype=torch.int32)
-    with pytest.raises(RuntimeError, match="zero point"):
+    with pytest.raises(RuntimeError, match="`zero_point` must be between"):
         torch.fake_quantize_per_channel_affine(
             values, values, zero_points.to("tpu"), 0, 0, 15
         ).cpu()

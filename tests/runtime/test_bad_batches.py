@@ -1,4 +1,4 @@
-"""A step that fails is raised once, and leaves the model as the CPU does."""
+"""A bad batch raises where the CPU does, and leaves everything as the CPU does."""
 
 import contextlib
 
@@ -8,12 +8,12 @@ from torch import nn
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.backends.pjrt import buffers, client
-from deferfuse.runtime import queue
-from tests.support import assert_matches_cpu, on_device, run_python
+from tests.conftest import MODES
+from tests.support import assert_matches_cpu, on_device, on_device_only
 
 OPTIMIZERS = {
     "AdamW": lambda each: torch.optim.AdamW(each, 0.1, weight_decay=0.5),
+    "NAdam": lambda each: torch.optim.NAdam(each, 0.1),
     "fused Adam": lambda each: torch.optim.Adam(each, 0.1, fused=True),
     "dampened SGD": lambda each: torch.optim.SGD(each, 0.1, momentum=0.9, dampening=0.1),
 }
@@ -24,149 +24,144 @@ UPDATES = {
     "a slice": lambda x, row: x[1:3].copy_(row),
     "a scatter": lambda x, row: x.t().index_copy_(1, torch.tensor([2]).to("tpu"), row.t()),
     "a list": lambda x, row: torch._foreach_add_([x, *x.clone()], [row, *row.expand(4, 2)]),
+    "one that does not depend on it": lambda x, row: x.mul_(0.5),
 }
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 def bad_row():
-    return functional.embedding(torch.tensor([9]).to("tpu"), on_device(4, 2))
+    return functional.embedding(on_device_only(9), on_device(4, 2))
 
 
-def train(device, optimizer, bad_steps, lengths=(3,) * 4, depth=0, reads=True, sets_to_none=True):
-    layers = [nn.Embedding(10, 4), *(nn.LayerNorm(4) for _ in range(depth)), nn.Linear(4, 5)]
-    model = nn.Sequential(*layers).to(device)
-    optimizer, failed = OPTIMIZERS[optimizer](model.parameters()), []
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Embedding(10, 4), nn.BatchNorm1d(4, momentum=None))
+        self.classes, self.other = nn.Linear(4, 5), nn.Linear(4, 1)
+
+    def forward(self, tokens, labels):
+        hidden = self.body(tokens)
+        loss = functional.cross_entropy(self.classes(hidden), labels)
+        return loss + self.other(hidden).square().mean()
+
+
+def train(device, optimizer, bad, lengths=(6,) * 4, wrap=lambda model: model, is_hidden=False):
+    """It reads nothing, so an error that came late would come in another step."""
+
+    def send(indices):
+        return indices.float().to(device).long() if is_hidden else indices.to(device)
+
+    model = TwoHeads().to(device)
+    optimizer, scaler = OPTIMIZERS[optimizer](model.parameters()), torch.amp.GradScaler(device)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    forward, total, failed = wrap(model), torch.zeros(()).to(device), []
     for step, length in enumerate(lengths):
-        tokens, labels = torch.randint(10, (length,)), torch.randint(5, (length,))
-        labels[0] += 5 * (step in bad_steps)
+        tokens, labels = torch.randperm(length) % 10, torch.randint(5, (length,))
+        labels[1] = -100
+        tokens[0] += 10 * (bad.get(step) == "token")
+        labels[0] += 5 * (bad.get(step) == "label")
         try:
-            optimizer.zero_grad(sets_to_none)
-            loss = functional.cross_entropy(model(tokens.to(device)), labels.to(device))
-            loss.backward()
+            loss = forward(send(tokens), send(labels))
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            loss.item() if reads else torch.tpu.synchronize()
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+            optimizer.zero_grad()
+            total += loss.detach()
         except IndexError:
             failed.append(step)
-    return failed, model.state_dict(), optimizer.state_dict()["state"]
+    gradients = [each.grad for each in model.parameters()]
+    hosts = scaler.state_dict(), schedule.get_last_lr(), optimizer.state_dict()["state"]
+    return failed, total, model.state_dict(), gradients, hosts
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_training_goes_on_after_a_bad_label(mode, optimizer):
-    assert_matches_cpu(lambda device: train(device, optimizer, {0, 2}), rtol=1e-4, atol=1e-5)
+def test_training_goes_on_after_bad_batches(fused, optimizer):
+    assert_matches_cpu(lambda device: train(device, optimizer, {0: "label", 2: "token"}), **CLOSE)
 
 
-def test_synchronize_reports_a_bad_batch(mode):
-    assert_matches_cpu(
-        lambda device: train(device, "AdamW", {1}, reads=False), rtol=1e-4, atol=1e-5
-    )
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_it_does_in_each_mode_whoever_finds_the_index(mode, is_hidden):
+    bad = {1: "label", 2: "token"}
+    assert_matches_cpu(lambda device: train(device, "AdamW", bad, is_hidden=is_hidden), **CLOSE)
 
 
-def test_a_padded_step_on_joined_tensors_is_skipped_too(fused):
-    assert_matches_cpu(lambda device: train(device, "AdamW", {2}, depth=16), rtol=1e-3, atol=1e-4)
-    lengths = (9, 11, 13, 15, 17)
-    assert_matches_cpu(lambda device: train(device, "AdamW", {3}, lengths), rtol=1e-4, atol=1e-5)
+def test_a_padded_step_is_skipped_too(fused):
+    lengths = range(9, 25)
+    assert_matches_cpu(lambda device: train(device, "AdamW", {13: "label"}, lengths), **CLOSE)
     assert "padded" in str(deferfuse.explain())
+
+
+def test_so_is_a_step_under_spmd_safe():
+    def program(device):
+        wrap = torch.tpu.distributed.spmd_safe if device == "tpu" else lambda model: model
+        return train(device, "dampened SGD", {1: "token"}, wrap=wrap)
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+def test_so_is_a_step_of_a_compiled_model(fused):
+    def program(device):
+        backend = "tpu" if device == "tpu" else "eager"
+        return train(
+            device, "AdamW", {1: "token"}, wrap=lambda each: torch.compile(each, backend=backend)
+        )
+
+    torch.compiler.reset()
+    assert_matches_cpu(program, **CLOSE)
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_so_is_a_step_in_a_block(is_hidden):
+    def run(scope):
+        torch.manual_seed(0)
+        with scope:
+            return train("cpu", "NAdam", {0: "label", 2: "token"}, is_hidden=is_hidden)
+
+    expected = run(contextlib.nullcontext())
+    torch.testing.assert_close(run(deferfuse.defer_and_fuse()), expected, **CLOSE)
+    assert deferfuse.stats().launches and not deferfuse.stats().fallbacks
 
 
 @pytest.mark.parametrize("is_cut", [False, True])
 @pytest.mark.parametrize("update", UPDATES)
-def test_an_update_from_a_failed_value_is_skipped(mode, update, is_cut):
+def test_a_write_waits_for_a_check_of_the_devices(mode, update, is_cut):
     x, other = on_device(4, 2), on_device(3)
     expected = x.cpu() * 2
     x.mul_(2)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="embedding at test_bad_batches"):
         row = bad_row()
         if is_cut:
             (other + 1).cpu()
         UPDATES[update](x, row)
-        x.cpu()
     torch.tpu.synchronize()
     torch.testing.assert_close(x.cpu(), expected)
 
 
-def test_a_chain_of_updates_is_not_half_applied(mode):
-    x = on_device(4, 2)
-    expected = x.cpu()
-    with pytest.raises(IndexError, match="embedding"):
-        x.sub_(bad_row()).mul_(0.5)
-        torch.tpu.synchronize()
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_a_write_at_a_bad_index_raises_at_its_call_and_writes_nothing(mode, is_pending):
+    x = on_device(2**19, 2)
+    expected = x.cpu() + is_pending
+    x = x + 1 if is_pending else x
+    for index in (torch.tensor([1, 2**19]).to("tpu"), on_device_only(1, 2**19)):
+        with pytest.raises(IndexError):
+            x[index] = 7.0
+    x[on_device_only(0)] = expected[0] = 5.0
     torch.testing.assert_close(x.cpu(), expected)
 
 
-def test_an_update_at_a_bad_index_writes_nothing(mode):
+@pytest.mark.parametrize("name", ["strict", "fused"])
+def test_a_value_that_has_failed_takes_no_tensor_with_it(name):
     x = on_device(4, 2)
     expected = x.cpu()
-    with pytest.raises(IndexError):
-        x[torch.tensor([1, 4]).to("tpu")] = 7.0
-        torch.tpu.synchronize()
+    with torch.tpu.set_eager_mode(MODES[name]):
+        row = bad_row()
+        with pytest.raises(IndexError):
+            row.cpu()
+        for update in ("add_", "copy_"):
+            with pytest.raises(IndexError):
+                UPDATES[update](x, row * 2)
+                x.cpu()
     torch.testing.assert_close(x.cpu(), expected)
-
-
-def test_only_a_dependent_read_reports_a_skipped_update(fused):
-    x, other = on_device(1, 2), on_device(3)
-    expected = x.cpu() + 1
-    x += bad_row()
-    (other * 2).cpu()
-    later = x + 1
-    (other * 3).cpu()
-    with pytest.raises(IndexError):
-        later.cpu()
-    torch.testing.assert_close(later.cpu(), expected)
-
-
-def test_a_guarded_write_to_a_cache_does_not_copy_it(fused):
-    cache, place = on_device(4096, 2), torch.tensor([3]).to("tpu")
-    row = functional.embedding(place, on_device(4, 2))
-    cache.index_copy_(0, place, row)
-    cache[7:8] = row
-    lines = deferfuse.stablehlo(cache).splitlines()
-    assert not [line for line in lines if "select" in line and "4096" in line]
-
-
-def test_a_step_that_does_not_fit_leaves_the_weights_for_a_smaller_one(mode, monkeypatch):
-    monkeypatch.setattr(client, "free_memory", lambda: 2**25)
-
-    def program(device):
-        model = nn.Linear(1, 2**10).to(device)
-        optimizer = OPTIMIZERS["AdamW"](model.parameters())
-        for size in (8, 2**14, 8):
-            is_large = size > 8
-            with pytest.raises(torch.OutOfMemoryError) if is_large else contextlib.nullcontext():
-                if is_large and device == "cpu":
-                    raise torch.OutOfMemoryError
-                optimizer.zero_grad()
-                output = model(torch.ones(size, 1).to(device))
-                output.square().mean().backward()
-                optimizer.step()
-                output[0, 0].item()
-        return model.state_dict(), optimizer.state_dict()["state"]
-
-    assert_matches_cpu(program)
-
-
-@pytest.mark.long
-def test_the_fit_is_judged_against_the_limit_of_the_process():
-    code = """
-        import resource, torch
-        torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
-        weight = torch.ones(2).to("tpu")
-        (weight * 2).cpu()
-        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
-        try:
-            weight.add_(1)
-            torch.ones(2**30, device="tpu")[-3:].cpu()
-        except torch.OutOfMemoryError:
-            print(weight.tolist())
-    """
-    assert run_python(code).output == "[2.0, 2.0]\n"
-
-
-def test_an_error_that_arrives_late_is_raised_once(mode, monkeypatch):
-    errors = [buffers.DeviceError("RESOURCE_EXHAUSTED: late")]
-    monkeypatch.setattr(queue, "wait_for", lambda launched: errors.pop() if errors else None)
-    with pytest.raises(torch.OutOfMemoryError, match="late"):
-        on_device(3).sin()
-        if mode is not torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
-            torch.tpu.synchronize()
-    torch.tpu.synchronize()

@@ -98,7 +98,7 @@ def test_scatter_add_along_rows(kernels, dtype):
     assert "scatter_add" in kernels
     rows = torch.ones(256, 256, dtype=dtype).to("tpu")
     with pytest.raises(RuntimeError, match="outside"):
-        rows.scatter_add(1, torch.full(rows.shape, 256).to("tpu"), rows).cpu()
+        rows.scatter_add(1, torch.full(rows.shape, 256.0).to("tpu").long(), rows).cpu()
 
 
 def test_counting_many_integers(kernels):

@@ -1,3 +1,5 @@
+"""Checks that only the device can make, and mistakes that need no data."""
+
 import pytest
 import torch
 from torch.nn import functional
@@ -5,7 +7,7 @@ from torch.nn import functional
 import deferfuse
 from deferfuse.runtime.runtime import runtime
 from tests.conftest import MODES
-from tests.support import on_device, this_line
+from tests.support import on_device, on_device_only, this_line
 
 
 @pytest.fixture(params=["strict", "fused"])
@@ -15,15 +17,15 @@ def deferring_errors(request):
 
 
 def look_up(table, *ids):
-    return functional.embedding(torch.tensor(ids).to("tpu"), table)
+    return functional.embedding(on_device_only(*ids), table)
 
 
 @pytest.mark.parametrize("index", [4, -1, 2**32 + 1])
 def test_a_bad_index_is_named_with_its_line_when_read(deferring_errors, index):
-    ids = torch.tensor([0, index]).to("tpu")
+    ids = on_device_only(0, index)
     rows, line = functional.embedding(ids, on_device(4, 2)), this_line()
     with pytest.raises(
-        IndexError, match=rf"(?s)embedding at {line} .*\[0, 4\).*test_faults.py:\d+ read"
+        IndexError, match=rf"(?s)embedding at {line} .*\[0, 4\).*test_faults.py:\d+ needed"
     ):
         rows.sum().item()
 
@@ -61,21 +63,40 @@ def test_failure_crosses_launches_until_it_is_overwritten(deferring_errors):
         total.cpu()
     assert total.zero_().tolist() == [[0.0, 0.0]]
     torch.tpu.synchronize()
-    assert not runtime._values.errors.failed
+    assert not runtime.failed_values()
 
 
-def test_a_foreach_op_fails_only_the_tensor_that_was_bad(deferring_errors):
-    table = on_device(4, 2)
-    bad, good = torch._foreach_mul([look_up(table, 5), table], 2.0)
-    torch.testing.assert_close(good.cpu(), table.cpu() * 2)
-    with pytest.raises(IndexError):
-        bad.cpu()
-
-
-def test_a_dead_bad_op_is_dropped(fused):
+def test_a_bad_op_is_found_although_its_result_is_dropped(deferring_errors):
     table = on_device(4, 2)
     look_up(table, 4)
     torch.testing.assert_close((table + 1).cpu(), table.cpu() + 1)
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()
+
+
+def test_a_backward_pass_waits_and_explain_names_the_check(deferring_errors):
+    table = on_device(4, 2).requires_grad_()
+    loss, line = functional.embedding(on_device_only(4), table).sum(), this_line()
+    loss.register_hook(lambda gradient: pytest.fail("the backward pass began"))
+    with pytest.raises(IndexError, match=line):
+        loss.backward()
+    assert table.grad is None
+    assert f"{line}: 1 x the host waited for this line's check" in str(deferfuse.explain())
+
+
+def test_a_read_spares_a_later_write_the_wait(fused):
+    table = on_device(4, 2)
+    look_up(table, 1).cpu()
+    table.mul_(2).add_(1).cpu()
+    assert deferfuse.stats().launches == 2 and "waited" not in str(deferfuse.explain())
+
+
+def test_the_earlier_of_two_errors_is_raised_and_stands_for_both(deferring_errors):
+    table = on_device(4, 2)
+    look_up(table, 4)
+    with pytest.raises(IndexError, match="deferred"):
+        table[torch.tensor([9]).to("tpu")]
+    torch.tpu.synchronize()
 
 
 def test_a_check_costs_no_cut_and_no_launch(fused):

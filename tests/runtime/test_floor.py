@@ -13,7 +13,7 @@ from deferfuse.runtime.floor import chains
 from deferfuse.runtime.floor.chains import Link
 from deferfuse.runtime.floor.places import MOST_OWED
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.queue import LaunchQueue
+from deferfuse.runtime.launcher import Launcher
 from tests.runtime import restless_loops
 from tests.support import on_device
 
@@ -116,10 +116,10 @@ def test_new_paths_compile_nothing_where_that_is_forbidden(fused):
 
 
 def test_a_bad_index_in_a_piece_fails_only_what_depends_on_it(fused):
-    good, bad = torch.tensor([1]).to("tpu"), torch.tensor([999]).to("tpu")
-    x = make_restless(lambda x: x.index_select(0, good))
+    good, bad = torch.tensor([1.0]).to("tpu"), torch.tensor([999.0]).to("tpu")
+    x = make_restless(lambda x: x.index_select(0, good.long()))
     before = path(x, 11)
-    after = before.index_select(0, bad).sin()
+    after = before.index_select(0, bad.long()).sin()
     with pytest.raises(IndexError):
         torch.tpu.synchronize()
     assert "ran in pieces" in str(deferfuse.explain())
@@ -129,20 +129,20 @@ def test_a_bad_index_in_a_piece_fails_only_what_depends_on_it(fused):
             failed.cpu()
 
 
-def test_a_block_in_pieces_rolls_back_to_the_op_at_fault():
+def test_a_block_in_pieces_stops_at_the_op_at_fault():
     def block(total, number, index):
         with deferfuse.defer_and_fuse():
             total.add_(path(total, number))
-            total.add_(total.gather(0, index.abs()))
+            total.add_(total.gather(0, index.abs().long()))
             total.add_(1)
 
     total = torch.randn(3)
     for number in range(MOST_OWED + 2):
-        block(total, 228 + 97 * number, torch.tensor([1]))
+        block(total, 228 + 97 * number, torch.tensor([1.0, 1, 1]))
     deferfuse.reset_stats()
     expected = total + path(total, 11)
     with pytest.raises((IndexError, RuntimeError), match="gather"):
-        block(total, 11, torch.tensor([3]))
+        block(total, 11, torch.tensor([3.0, 1, 1]))
     assert "ran in pieces" in str(deferfuse.explain())
     torch.testing.assert_close(total, expected)
 
@@ -151,7 +151,7 @@ def test_a_block_in_pieces_rolls_back_to_the_op_at_fault():
 def test_ctrl_c_between_pieces_loses_nothing(fused, monkeypatch, is_after):
     x = make_restless()
     total = torch.zeros(x.shape).to("tpu")
-    launch, calls = LaunchQueue._launch, itertools.count()
+    launch, calls = Launcher.start, itertools.count()
 
     def interrupted(*arguments):
         if next(calls) % 2:
@@ -160,12 +160,16 @@ def test_ctrl_c_between_pieces_loses_nothing(fused, monkeypatch, is_after):
             launch(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(LaunchQueue, "_launch", interrupted)
+    monkeypatch.setattr(Launcher, "start", interrupted)
     total.add_(path(x, 19)).mul_(2)
-    for _ in range(7):
-        with pytest.raises(KeyboardInterrupt):
-            total.cpu()
-    torch.testing.assert_close(total.cpu(), path(x.cpu(), 19) * 2)
+    interruptions, result = 0, None
+    while result is None:
+        try:
+            result = total.cpu()
+        except KeyboardInterrupt:
+            interruptions += 1
+    assert interruptions >= 4
+    torch.testing.assert_close(result, path(x.cpu(), 19) * 2)
 
 
 def test_lists_that_change_are_updated_item_by_item():

@@ -12,7 +12,7 @@ import deferfuse
 from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.ops import registry
 from deferfuse.runtime import building
-from deferfuse.runtime.queue import LaunchQueue
+from deferfuse.runtime.launcher import Launcher
 from tests.support import on_device, this_line
 
 
@@ -98,7 +98,7 @@ def test_ctrl_c_just_after_a_launch_does_not_repeat_it(fused, ctrl_c, monkeypatc
     x = torch.zeros(4).to("tpu")
     x.add_(1).add_(1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(LaunchQueue, "_finish_fused", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Launcher, "_follow", lambda *_: signal.raise_signal(signal.SIGINT))
         x.cpu()
     assert x.tolist() == [2.0] * 4
     assert deferfuse.stats().launches == 1

@@ -242,7 +242,7 @@ def test_a_model_that_reads_a_value_is_reported():
     logits = LOGITS.to("tpu")
 
     def model(batch):
-        return logits.expand(4, -1) * (batch.tokens + 1).sum().item()
+        return logits.expand(4, -1) * (batch.tokens + 1.0).sum().item()
 
     steps = Steps(model, sizing.Limits(4, 4, 8, PAGE, VOCABULARY))
     steps.warm_up(print)

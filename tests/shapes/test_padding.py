@@ -9,7 +9,7 @@ import deferfuse
 from deferfuse.ops.nn import attention
 from deferfuse.runtime.runtime import runtime
 from tests.shapes.programs import LAYERS, PROGRAMS, run
-from tests.support import declare
+from tests.support import declare, on_device_only
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -101,17 +101,17 @@ def test_a_bad_index_fails_and_one_in_the_padding_does_not():
     table = torch.randn(7, 3).to("tpu")
     for length in (9, 11, 13, 15):
         index = torch.arange(length) % 7
-        assert torch.equal(table[index.to("tpu") + 0].cpu(), table.cpu()[index])
+        assert torch.equal(table[on_device_only(*index) + 0].cpu(), table.cpu()[index])
     assert "padded" in str(deferfuse.explain())
     with pytest.raises(IndexError, match="outside"), deferfuse.no_recompile():
-        table[torch.arange(10).to("tpu") + 0].cpu()
+        table[on_device_only(*range(10)) + 0].cpu()
 
 
 def test_an_index_beyond_the_true_length_fails():
     for length in (9, 11, 13):
-        torch.randn(length).to("tpu").neg()[torch.tensor([8]).to("tpu")].item()
+        torch.randn(length).to("tpu").neg()[on_device_only(8)].item()
     with pytest.raises(IndexError, match="outside"), deferfuse.no_recompile():
-        torch.randn(10).to("tpu").neg()[torch.tensor([12]).to("tpu")].item()
+        torch.randn(10).to("tpu").neg()[on_device_only(12)].item()
 
 
 @pytest.mark.parametrize("on_a_tpu", [False, pytest.param(True, marks=pytest.mark.long)])

@@ -1,6 +1,7 @@
 """When sizes are padded, and when they get their exact executables."""
 
 import random
+from itertools import islice, repeat, tee
 from unittest import mock
 
 import pytest
@@ -167,9 +168,11 @@ def test_the_exact_executable_runs_if_the_padded_one_fails_at_launch(fused, monk
         failed.append(error := buffers.DeviceError("INTERNAL: no such kernel"))
         if not is_late:
             raise error
+        ids, same_ids = tee(ids)
         launch(self, arguments, ids, table)
         assert any(each.is_deleted() for each in arguments)
-        table.update(dict.fromkeys(ids, mock.Mock(**{"block_until_ready.side_effect": error})))
+        broken = {"block_until_ready.side_effect": error, "on_device_size_in_bytes.return_value": 0}
+        table.update(zip(islice(same_ids, len(self._handlers[0])), repeat(mock.Mock(**broken))))
 
     total, x = torch.ones(3 + is_late).to("tpu"), torch.randn(13, 3 + is_late)
     monkeypatch.setattr(Executable, "launch", fail_once)

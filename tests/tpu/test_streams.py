@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import deferfuse
 from deferfuse.runtime import building
-from tests.support import assert_matches_cpu, on_device
+from tests.support import assert_matches_cpu, on_device, on_device_only
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def test_a_copy_to_ordinary_memory_blocks(fused):
 
 
 def test_a_copy_of_a_failed_value_raises(fused):
-    result = on_device(4)[torch.tensor([9]).to("tpu")].to("cpu", non_blocking=True)
+    result = on_device(4)[on_device_only(9)].to("cpu", non_blocking=True)
     with pytest.raises(IndexError, match=r"test_streams\.py"):
         torch.tpu.synchronize()
     assert result.isnan().all()

@@ -12,8 +12,9 @@ import torch
 
 import deferfuse
 from deferfuse.frontends.device import threads
+from deferfuse.runtime import building
 from tests.conftest import MODES
-from tests.support import assert_matches_cpu, on_device, run_python
+from tests.support import assert_matches_cpu, on_device, on_device_only, run_python
 
 THREADS, STEPS = 8, 60
 
@@ -204,11 +205,47 @@ def test_an_update_in_place_spares_the_value_that_other_threads_have_read(others
 
 
 def test_a_bad_index_fails_only_what_depends_on_it(others):
-    table, index = on_device(3), torch.tensor([5]).to("tpu")
+    table, index = on_device(3), on_device_only(5)
     good, bad = others[0](lambda: (-table, table[index]))
     torch.testing.assert_close(good.cpu(), -table.cpu())
     with pytest.raises(IndexError, match=r"test_threads\.py"):
         others[1](torch.neg, bad).cpu()
+
+
+def test_an_error_is_raised_on_its_own_thread_alone(others):
+    table, total = on_device(3), on_device(1)
+    expected = total.cpu()
+    _bad = others[0](lambda: table[on_device_only(5)])
+    others[1](lambda: (table.neg().mul_(2).cpu(), torch.tpu.synchronize()))
+    with pytest.raises(IndexError):
+        others[0](total.add_, 1)
+    torch.testing.assert_close(total.cpu(), expected)
+
+
+def test_another_threads_bad_value_leaves_a_tensor_as_it_was(others):
+    total = on_device(1)
+    expected, bad = total.cpu(), others[0](lambda: on_device(3)[on_device_only(5)])
+    with pytest.raises(IndexError):
+        others[1](lambda: total.add_(bad).cpu())
+    torch.testing.assert_close(total.cpu(), expected)
+    with pytest.raises(IndexError):
+        others[0](torch.tpu.synchronize)
+
+
+def test_a_compile_holds_up_no_other_threads_upload_or_read(others, monkeypatch):
+    build, began, may_end = building.build, threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        building, "build", lambda each: began.set() or (may_end.wait(60) and build(each))
+    )
+    ready = on_device(3)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(lambda: on_device(37).erfinv().cpu())
+        try:
+            began.wait(60)
+            assert others[0](lambda: ready.cpu().shape + on_device(2).cpu().shape) == (3, 2)
+            assert not slow.done()
+        finally:
+            may_end.set()
 
 
 def test_threads_take_turns_with_the_generator(others):

@@ -170,7 +170,7 @@ class CpuBackend(Backend):
         return is_unlimited and size < _most_granted()
 
     def make_sure_of(self, size: int, used: int, upload: Callable[[np.ndarray], Any]) -> None:
-        np.empty(size, np.uint8)
+        xla_memory.make_sure_of(size)
 
     def give_back_memory(self) -> None:
         xla_memory.release_large_blocks()
