@@ -24,6 +24,7 @@ SCRIPTS = {
     "bench.examples --only text --steps 6": "| Text pipeline |",
     "examples.train_gpt --steps 2 --layers 1": "All follow the CPU's losses.",
     "tests.fuzzing --minutes 0 --ways fused": "0 failed",
+    "tests.fuzzing --minutes 0 --ways fused --kinds training --ranks 2": "0 failed",
     "tests.models qwen2": "ok |",
     "tests.opinfo softmax --padded --dtypes float32 --samples 1 --in-process": "ran padded",
     "tests.opinfo mm --products --autocast --dtypes float32 --checks transposed": "1 of 1",

@@ -11,6 +11,14 @@ import deferfuse
 from deferfuse.record import native
 
 
+def test_a_write_that_is_not_deferred_waits_for_a_check_too():
+    count = torch.tensor(0)
+    with pytest.raises(IndexError), deferfuse.defer_and_fuse():
+        torch.zeros(3)[torch.tensor([1.0, 9.0]).sqrt().long()]
+        count += 1
+    assert count == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32], ids=["known", "from floats"])
 @pytest.mark.parametrize("reads", [True, False])
 def test_a_bad_index_stops_the_writes_where_the_cpu_would(reads, dtype):

@@ -146,13 +146,13 @@ def write(seed):
     writer = _Writer(generator)
     writer.compute(generator.randint(2, 8))
     writer.update(generator.choice(writer.names))
-    # On the CPU a bad index ends the step here, so every later update depends on it.
+    # On the CPU a bad index ends the step here.
     writer.define(writer.fill(("s0[index] + {a}", "F.embedding(index, s1) * {a}")))
     found = writer.names[-1]
     writer.lines.append(f"found = {found}.clone()")
     writer.compute(generator.randint(0, 6))
     for _ in range(generator.randint(1, 2)):
-        writer.update("found")
+        writer.update(generator.choice(("found", *writer.names[-2:])))
     writer.lines += [f"close.append({writer.fill(_INEXACT)})" for _ in range(2)]
     for _ in range(2):
         writer.lines.append(f"z = {writer.fill(_ONE_VALUE)}")
@@ -160,7 +160,7 @@ def write(seed):
     kept = ", ".join(["found", *generator.sample(writer.names, 3)])
     lines = [
         "def step(x, y, index, places, s0, s1, turn):",
-        *("exact, close, single = [], [], []", *writer.lines),
+        *("exact, close, single, index = [], [], [], index.long()", *writer.lines),
         f"return [*exact, {kept}], close, single",
     ]
     sizes = [generator.randint(2, 40) for _ in range(5)] if seed % 3 == 0 else [7] * 3
@@ -178,4 +178,6 @@ def batch(generator, size, dtype):
 
     x = values()
     y = x.clone() if generator.random() < 0.2 else values()
-    return x, y, torch.randint(ROWS, (size,)), torch.randperm(ROWS)[:2]
+    # Only the device can check an index that comes as a float.
+    index = torch.randint(ROWS, (size,)).to(generator.choice((torch.int64, torch.float32)))
+    return x, y, index, torch.randperm(ROWS)[:2]

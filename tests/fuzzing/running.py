@@ -1,15 +1,16 @@
-"""Runs one random program on the CPU and in one way of ours, and compares them."""
+"""Runs one random program or training job on the CPU and in one way of ours, and compares them."""
 
 import contextlib
 import random
 import warnings
+from functools import partial
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 import deferfuse
-from tests.fuzzing import programs
+from tests.fuzzing import programs, trainings
 from tests.support import forget_history
 
 WAYS = {
@@ -70,25 +71,46 @@ def _compare(actual, expected):
                 _assert_equal(differences, [value - value.amax(), value - value.flip(0)])
 
 
-def check(seed, way):
-    program, mode = programs.write(seed), WAYS[way]
+def _both(run, way):
+    """What `run(device, scope)` gives in this way, and on the CPU."""
     forget_history()
-    fallbacks = deferfuse.stats().fallbacks
+    fallbacks, mode = deferfuse.stats().fallbacks, WAYS[way]
     # XLA's threads would inherit the setting, and must be seen as users have them.
     (torch.ones(1).to("tpu") + 1).item()
-    with (
-        _flushing_denormals(),
-        warnings.catch_warnings(action="ignore", category=deferfuse.RecompileWarning),
-    ):
-        expected = _run(program, seed, "cpu", contextlib.nullcontext)
-        try:
-            if mode is None:
-                actual = _run(program, seed, "cpu", deferfuse.defer_and_fuse)
-            else:
-                with torch.tpu.set_eager_mode(mode):
-                    actual = _run(program, seed, "tpu", contextlib.nullcontext)
-            _compare(actual, expected)
-            assert deferfuse.stats().fallbacks == fallbacks
-        except Exception as error:
-            error.add_note(f"Seed {seed}, {way}, {program[1:]}:\n{program.source}")
-            raise
+    with _flushing_denormals(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", deferfuse.RecompileWarning)
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        expected = run("cpu", contextlib.nullcontext)
+        if mode is None:
+            actual = run("cpu", deferfuse.defer_and_fuse)
+        else:
+            with torch.tpu.set_eager_mode(mode):
+                actual = run("tpu", contextlib.nullcontext)
+    assert deferfuse.stats().fallbacks == fallbacks
+    return actual, expected
+
+
+@contextlib.contextmanager
+def _naming(text):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(text)
+        raise
+
+
+def check_program(seed, way):
+    program = programs.write(seed)
+    with _naming(f"Seed {seed}, {way}, {program[1:]}:\n{program.source}"):
+        _compare(*_both(partial(_run, program, seed), way))
+
+
+def check_training(seed, way):
+    job = trainings.draw(seed)
+    with _naming(f"Seed {seed}, {way}, {job}"):
+        results = _both(partial(trainings.train, job, seed), way)
+        # Rounding adds up over the steps. A step too many or too few moves a weight by 0.01.
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+KINDS = {"programs": check_program, "training": check_training}

@@ -162,6 +162,10 @@ inline void block_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet 
     bool may_record = open_tape != nullptr && !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
     if (may_record && BlockRoute(*open_tape, op, schema, *stack).record()) return;
   }
+  if (open_tape != nullptr && open_tape->has_open_checks && (op.written || op.mutates)) {
+    py::gil_scoped_acquire gil;
+    wait_for_checks(*open_tape);
+  }
   settle_for(op, arguments, true);
   c10::impl::ExcludeDispatchKeyGuard unrecorded(kBlockKey);
   handle.redispatchBoxed(keys, stack);

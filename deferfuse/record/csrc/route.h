@@ -36,6 +36,8 @@ inline py::list to_python(std::span<c10::IValue> arguments) {
   return list;
 }
 
+inline void wait_for_checks(Tape& tape) { tape.frontend.attr("cuts").attr("wait_for_checks")(); }
+
 // One call, from its arguments on the stack to its results there.
 class Route {
  public:
@@ -61,7 +63,7 @@ class Route {
       } else if (need == kVerdict) {
         ask_for_verdict();
       } else if (need == kOpenChecks) {
-        wait_for_checks();
+        wait_for_checks(tape);
       } else if (need == kLine) {
         line = router.attr("locate")().cast<int64_t>();
       } else {
@@ -72,7 +74,7 @@ class Route {
     // A write whose own check is left to the device is launched alone, so that it can be refused now.
     if (C10_UNLIKELY(overwrites && !open_lines.empty())) {
       py::gil_scoped_acquire gil;
-      wait_for_checks();
+      wait_for_checks(tape);
     }
     push_results();
     return kRecorded;
@@ -206,8 +208,6 @@ class Route {
     std::lock_guard guard(recording_lock);
     passed_checks[origin->digest % passed_checks.size()] = origin->digest;
   }
-
-  void wait_for_checks() { tape.frontend.attr("cuts").attr("wait_for_checks")(); }
 
   void append(const Call& call, int64_t token) {
     // What can throw comes first, so that the tape never holds half an op.
