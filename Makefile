@@ -21,7 +21,7 @@ test: $(VENV)/.test
 smoke: $(VENV)/.test .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m smoke --numprocesses 2 tests/serving
 	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes tests/targets \
-		tests/distributed tests/integrations
+		tests/distributed tests/integrations tests/models
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -43,6 +43,7 @@ sweep: $(VENV)/.test
 	$(PRODUCTS) --dtypes float32 --padded --autocast
 	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
 	$(BIN)/python -m tests.fuzzing
+	$(BIN)/python -m tests.fuzzing --kinds training --ranks 2 --minutes 15
 	$(BIN)/python -m tests.lowerings
 	$(BIN)/python -m tests.lowerings --target h100
 	$(BIN)/python -m tests.lowerings.collectives

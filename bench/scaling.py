@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from bench import models, report
+from bench import models, programs, report
 from bench.setting import Setting
 from bench.targets import Verdict
 from bench.worker import resident_bytes, trim
@@ -78,14 +78,52 @@ def unrepeated(count: int) -> tuple[float, float]:
 
 
 def lookups(count: int, checked: bool) -> tuple[float]:
-    """The seconds of a look-up of 4,096 rows, with the check of its indices or without."""
+    """The seconds of a look-up of 4,096 rows, with the device's check of its indices or without."""
     from deferfuse.ops import tracing
 
     _start()
     if not checked:
         tracing.PlanRun.require = lambda *_: None
-    table, ids = torch.randn(50257, 256).to("tpu"), torch.randint(50257, (8, 512)).to("tpu")
+    table, ids = torch.randn(50257, 256).to("tpu"), torch.rand(8, 512).to("tpu")
+    ids = (ids * 50256).long()  # the host cannot vouch for what is made from floats
     return (_seconds(lambda: torch.nn.functional.embedding(ids, table).sum().item(), count),)
+
+
+def _knowledge_share(count: int) -> float:
+    """The host's time for the deep Llama's step, against the same less its work on known values.
+
+    Each batch is new, so that no verdict on its tokens is remembered.
+    """
+    from deferfuse.record import route
+    from deferfuse.record.knowledge import facts, origins
+
+    _start()
+    spent = 0.0
+
+    def timed(function: Callable[..., Any], *arguments: Any) -> Any:
+        nonlocal spent
+        start = time.thread_time()
+        result = function(*arguments)
+        spent += time.thread_time() - start
+        return result
+
+    parts = (route, "decide_checks"), (origins, "known_elements"), (facts.Facts, "of_upload")
+    for owner, name in parts:
+        setattr(owner, name, partial(timed, getattr(owner, name)))
+    model, batches = programs.llama_task(12, 16, (2, 16))
+    optimizer, known = torch.optim.AdamW(model.to("tpu").parameters()), batches[0]["input_ids"]
+    ratios = []
+    for _ in range(8 + count):
+        tokens = torch.randint_like(known, model.config.vocab_size)
+        spent, start = 0.0, time.thread_time()
+        loss = model(input_ids=tokens.to("tpu"), labels=tokens.to("tpu")).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        whole = time.thread_time() - start
+        ratios.append(whole / (whole - spent))
+    return statistics.median(ratios[8:])
 
 
 def _import_share() -> float:
@@ -118,7 +156,10 @@ def _verdicts(count: int) -> Iterator[Verdict]:
     yield Verdict(f"{text}: time", seconds, at_most=10.5)
     yield Verdict(f"{text}: peak memory", memory, at_most=10)
     (seconds,) = _ratios(partial(lookups, count), False, True)
-    yield Verdict("An embedding with its index check against one without", seconds, at_most=1.1)
+    yield Verdict("An embedding with the device's check against without", seconds, at_most=1.1)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        share = process.submit(_knowledge_share, max(1, count // 5)).result()
+    yield Verdict("The deep Llama's host time with its checks against without", share, at_most=1.03)
     share = statistics.median(_import_share() for _ in range(min(count, 3)))
     yield Verdict("`import torch` with autoload against without", share, at_most=1.1)
 

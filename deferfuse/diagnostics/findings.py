@@ -11,7 +11,7 @@ from deferfuse.diagnostics.holdings import share_saved_for_backward
 from deferfuse.diagnostics.survey import Survey, SurveyedGraph
 from deferfuse.diagnostics.target_reports import in_units
 from deferfuse.graph.program import Program
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 
 _SHARD = "Shard the model over more chips, as with FSDP2"
 _SHORTEN = "Use a smaller batch, shorter sequences or activation checkpointing"

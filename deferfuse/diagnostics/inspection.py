@@ -67,7 +67,7 @@ def stablehlo(*tensors: torch.Tensor) -> str:
     if not startup.is_started():
         return ""
     from deferfuse.record.frontend import pending_programs
-    from deferfuse.runtime import building
+    from deferfuse.runtime.compiling import building
 
     return "\n".join(str(building.lower(program)[0]) for program in pending_programs(tensors))
 

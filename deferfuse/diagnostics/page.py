@@ -28,7 +28,7 @@ text { font-size: 12px; text-anchor: middle } text.type { font-size: 10px; fill:
 
 
 def _stablehlo(build: Build) -> str:
-    from deferfuse.runtime import building
+    from deferfuse.runtime.compiling import building
 
     try:
         lines = str(building.lower(build.program)[0]).splitlines()

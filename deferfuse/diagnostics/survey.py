@@ -15,7 +15,7 @@ from deferfuse.graph.region import FIRST_INPUT, Region
 from deferfuse.record import native, startup
 from deferfuse.record.frontend import own_frontends, pending_programs
 from deferfuse.record.recorder import Recorder
-from deferfuse.runtime.building import options_key
+from deferfuse.runtime.compiling.building import options_key
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.runtime.runtime import runtime

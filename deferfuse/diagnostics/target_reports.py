@@ -15,7 +15,7 @@ from deferfuse.graph.region import FIRST_INPUT, Node
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.limits import falls_back_on
 from deferfuse.ops.tracing import Check
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 
 
 @dataclass(frozen=True)

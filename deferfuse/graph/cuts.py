@@ -17,7 +17,7 @@ class Cue(enum.IntEnum):
     NEW_STEP = 4  # a forward pass begins after a backward pass
     FULL = 5  # the pending ops keep too much memory alive
     BUNDLE = 6  # a compiled graph follows another
-    LEFTOVERS = 7  # a forward pass begins, and a few ops from before its batch are pending
+    LEFTOVERS = 7  # a forward pass begins, and small results from before its batch are pending
 
 
 class Reason(enum.Enum):
@@ -29,7 +29,7 @@ class Reason(enum.Enum):
     BACKWARD = "backward", True, "a large backward pass ended"
     CHECK = "check", True, "the host waited for this line's check, which only the device can make"
     TRAINING_STEP = "training step", False, "a forward pass began after a backward pass"
-    LEFTOVERS = "leftovers", False, "a few small ops were left from before a training step"
+    LEFTOVERS = "leftovers", False, "a few small results were left from before a training step"
     REPEAT = "repeat", False, "the ops repeat here"
     LOOP_EXIT = "loop exit", False, "a repeating run of ops ended"
     LENGTH = "length", False, "the region reached its greatest length"

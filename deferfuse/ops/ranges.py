@@ -2,7 +2,8 @@
 
 A rule takes the call's arguments by their names in the schema. Tensors and run-time numbers arrive
 as `Operand`s, and `result` is the type of the first result. The rule for a range is asked only if
-its op computes in integers.
+its op computes in integers. A check also gets `integers_in(plan, ranges)`, which goes over one of
+the user's functions: the range of all its integers, or None if a check of its own may fail.
 """
 
 import math

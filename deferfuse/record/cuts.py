@@ -34,11 +34,10 @@ _LAUNCHED_AT_ONCE = Reason.STRICT, Reason.COLLECTIVE
 class CutPolicy:
     """Cuts one tape: when something needs its values, and where its own cues suggest."""
 
-    def __init__(self, tape: Tape, around: Callable[[Callable[[], None]], None] | None = None):
+    def __init__(self, tape: Tape, around: Callable[[Callable[[], object]], None] | None = None):
         """`around` is given each submission to call, by a frontend that must see it through."""
         self._tape, self._take, self._around = tape, tape.cut, around
         tape.most_held_bytes = MOST_HELD_BYTES
-        self._first_upload = -1  # that count at the first upload since the last cut
         self.inbox = Inbox()
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
@@ -49,6 +48,7 @@ class CutPolicy:
         self._history: list[bytes] = []
         self._history_end = 0
         self._step_end = -1  # the count of entries at which a cut is due
+        self._leftovers_end = -1
 
     def end_step(self) -> None:
         """Cut before the next op, upload or read. By then `zero_grad()` may have dropped the
@@ -59,14 +59,13 @@ class CutPolicy:
             self._tape.follow(b"", 0)
 
     def before_upload(self, size: int) -> None:
-        """A batch begins a step. If what is pending is only bookkeeping, such as a logged loss
-        being reset, it is launched apart, or the whole step would be compiled with and without."""
+        """A batch begins a step. If the pending ops leave only bookkeeping, such as a logged loss,
+        they are launched apart, or the whole step would be compiled with them and without."""
         self.cut_if_due()
         self._tape.hold(size)
         recorded, pending = self._tape.counts()
-        if self._first_upload < recorded - pending or not pending:
-            self._first_upload = recorded
-            self._tape.has_leftovers = pending > 0 and self._tape.made_bytes <= _LEFTOVER_BYTES
+        if pending and self._tape.keeps_at_most(_LEFTOVER_BYTES):
+            self._tape.has_leftovers, self._leftovers_end = True, recorded
 
     def keep_whole(self) -> None:
         """Look for no loop until the next cut, however long the region grows."""
@@ -177,7 +176,7 @@ class CutPolicy:
         if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
             self.cut(reason)
         elif cue == Cue.LEFTOVERS:
-            self.cut_at(self._first_upload, Reason.LEFTOVERS)
+            self.cut_at(self._leftovers_end, Reason.LEFTOVERS)
         elif cue == Cue.CHECKPOINT:
             self._examine()
         elif cue == Cue.ARRIVED and self._group:

@@ -26,6 +26,9 @@ class Tape(Protocol):
     def counts(self) -> tuple[int, int]:
         """The entries ever recorded, and those pending."""
 
+    def keeps_at_most(self, size: int, /) -> bool:
+        """Whether the pending values that a storage still points at take no more bytes."""
+
     def collect(self) -> Sequence[int]:
         """Hand over the ids that neither a storage nor the pending region needs."""
 

@@ -13,13 +13,13 @@ from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import Buffer, DeviceError
 from deferfuse.counters import counters
 from deferfuse.graph.region import FIRST_INPUT, ID_BLOCK, Region
-from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.compiling.building import Compiled
+from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.launch_spans import launch_span
 from deferfuse.runtime.launches import Launch
 from deferfuse.runtime.meter import NOTHING, Footprint
 from deferfuse.runtime.plans import line_text
-from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.runtime.values import ValueTable
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from deferfuse.backends.pjrt.buffers import Buffer
 from deferfuse.graph.region import Graph, Region
-from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.compiling.building import Compiled
+from deferfuse.runtime.compiling.pool import Job
 from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.pieces import Division, Op, Piece
-from deferfuse.runtime.pool import Job
 from deferfuse.runtime.recipes import Recipe
 
 

@@ -14,7 +14,7 @@ from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.liveness.analysis import ancestors_in
 from deferfuse.liveness.donation import is_light
 from deferfuse.ops.tracing import has_flags
-from deferfuse.runtime.building import key_for, options_key
+from deferfuse.runtime.compiling.building import key_for, options_key
 from deferfuse.runtime.floor.items import has_items
 from deferfuse.runtime.meter import NOTHING
 from deferfuse.shapes.size_models import Padding

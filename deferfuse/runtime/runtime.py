@@ -18,11 +18,11 @@ from deferfuse.counters import counters
 from deferfuse.graph.cuts import Reason
 from deferfuse.graph.region import ID_BLOCK, Region, words_of
 from deferfuse.runtime import launch_spans, options, progress
+from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launcher import Launcher, Observer
 from deferfuse.runtime.meter import MemoryFigures
-from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.progress import Mark
 from deferfuse.runtime.queue import MOST_QUEUED, LaunchQueue
 from deferfuse.runtime.recipe_cache import RecipeCache

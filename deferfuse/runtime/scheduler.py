@@ -10,13 +10,13 @@ from deferfuse.errors import RecompileError
 from deferfuse.graph.region import Region, decode
 from deferfuse.liveness.donation import SMALL_BYTES, stages_of
 from deferfuse.runtime import options, pieces
+from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.floor.places import places
 from deferfuse.runtime.floor.restless import recipe_unless_restless
 from deferfuse.runtime.launches import Launch, launch_of, with_ending
 from deferfuse.runtime.pieces import Division, Op, Piece
 from deferfuse.runtime.plans import known_plans
-from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.shapes.policy import size_policy

@@ -51,7 +51,7 @@ def _allow_excess_precision(allowed: bool) -> None:
 def _tried(name: str, value: Any) -> tuple[str, Any]:
     """The option as XLA takes it. It is tried now: at a later read, an op would take the blame."""
     startup.start()
-    from deferfuse.runtime import building
+    from deferfuse.runtime.compiling import building
 
     option = name, value
     if name in _LEVELS:

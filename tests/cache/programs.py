@@ -7,7 +7,7 @@ from tests.support import finish, start_python
 SCRIPT = """
     import json, sys, torch, deferfuse
     from dataclasses import asdict
-    from deferfuse.runtime import building
+    from deferfuse.runtime.compiling import building
 
     if sys.argv[1] == "no lowering":
         del building.lower

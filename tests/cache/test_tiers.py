@@ -17,7 +17,7 @@ from deferfuse.cache.folder import Folder, PrivateFolder
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.tiers import DistantTier, Tier
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from deferfuse.runtime.runtime import runtime
 from tests.support import on_device, start_python
 

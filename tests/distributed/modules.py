@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from deferfuse.diagnostics import target_reports
 from deferfuse.distributed import group
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from deferfuse.runtime.runtime import runtime
 
 launched = []  # the key of each

@@ -107,7 +107,7 @@ def test_a_rank_that_compiles_for_a_minute_is_waited_for():
         """
         import time
         init()
-        from deferfuse.runtime import building
+        from deferfuse.runtime.compiling import building
 
         def slowly(program, build=building.build):
             time.sleep(62 if rank == 1 and program.ranks else 0)

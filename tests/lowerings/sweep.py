@@ -5,7 +5,7 @@ import xxhash
 from deferfuse.backends.offline import targets
 from deferfuse.backends.pjrt import client
 from deferfuse.diagnostics import target_reports
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.lowerings.cases import program_of
 from tests.lowerings.leaks import leaks_of
 

@@ -255,9 +255,12 @@ def both_directions():
     leaves = [each.to("tpu").requires_grad_() for each in operands(700, 700, torch.bfloat16, 64)]
     for _ in range(2):  # tracing a gradient for the first time ends the region
         output, _ = attend(*leaves, capped, within(documents_of(700).to("tpu")))
-    gradients = torch.autograd.grad(output, leaves, output)
-    # The mask indexes `documents`, a check that the backward pass has waited for.
-    return attend(*leaves, capped, within(documents_of(700).to("tpu")))[0], *gradients
+    return output, *torch.autograd.grad(output, leaves, output)
+
+
+def test_a_mask_that_indexes_known_documents_is_not_waited_for(fused):
+    both_directions()
+    assert "check" not in deferfuse.stats().materializations
 
 
 def test_on_a_tpu_both_directions_are_mosaic_kernels(lowering_for_a_tpu):

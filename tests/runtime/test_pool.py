@@ -9,7 +9,7 @@ import torch
 
 import deferfuse
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.runtime import building, notices, pool
+from deferfuse.runtime.compiling import building, notices, pool
 from deferfuse.runtime.runtime import runtime
 from tests.support import on_device
 

@@ -11,7 +11,7 @@ import torch
 import deferfuse
 from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.ops import registry
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from deferfuse.runtime.launcher import Launcher
 from tests.support import on_device, this_line
 

@@ -16,7 +16,7 @@ from deferfuse.cli import main
 from deferfuse.diagnostics import target_reports
 from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import surveying
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.support import on_device, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::deferfuse.FallbackWarning")

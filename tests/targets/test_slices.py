@@ -10,7 +10,7 @@ import deferfuse
 from deferfuse.backends.pjrt import client, cluster
 from deferfuse.diagnostics import target_reports
 from deferfuse.record.frontend import pending_programs
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.lowerings import collectives
 from tests.support import on_device
 

@@ -9,7 +9,7 @@ import deferfuse
 from deferfuse.backends.pjrt import client
 from deferfuse.diagnostics.findings import findings
 from deferfuse.diagnostics.survey import planning_for
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.lowerings import cases, leaks, sweep
 from tests.models import for_targets
 from tests.support import on_device, run_python

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import deferfuse
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.support import assert_matches_cpu, on_device, on_device_only
 
 

@@ -12,7 +12,7 @@ import torch
 
 import deferfuse
 from deferfuse.frontends.device import threads
-from deferfuse.runtime import building
+from deferfuse.runtime.compiling import building
 from tests.conftest import MODES
 from tests.support import assert_matches_cpu, on_device, on_device_only, run_python
 

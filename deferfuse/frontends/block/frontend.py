@@ -88,7 +88,7 @@ class Block(Frontend):
         # No later read will raise, since every CPU tensor has memory again.
         self.cuts.inbox.is_urgent = self.cuts.inbox.fault is not None
 
-    def _see_through(self, submit: Callable[[], None]) -> None:
+    def _see_through(self, submit: Callable[[], object]) -> None:
         with self._lock:
             self._land()
             submit()

@@ -216,6 +216,7 @@ void bind_tape(py::module_& module) {
         return py::reinterpret_steal<py::object>(PyCFunction_New(&cut_method, py::capsule(&tape).ptr()));
       })
       .def("counts", [](Tape& tape) { return locked(tape, [&] { return std::pair{tape.recorded, tape.pending}; }); })
+      .def("keeps_at_most", [](Tape& tape, int64_t bytes) { return locked(tape, [&] { return tape.keeps_at_most(bytes); }); })
       .def("collect", [](Tape& tape) {
         Words dropped = locked(tape, [&] { return std::exchange(*tape.dropped, {}); });
         Held::collect();

@@ -249,6 +249,10 @@ struct Tape {
   // Notes memory that the pending ops will keep alive. A cut would not free what came before them.
   void hold(int64_t bytes) { held_bytes = pending > 0 ? held_bytes + bytes : 0; }
 
+  bool keeps_at_most(int64_t bytes) const {
+    return std::none_of(value_cells.rbegin(), value_cells.rend(), [&](Cell* cell) { return cell && (bytes -= cell->bytes) < 0; });
+  }
+
   // Whether Python should consider a cut before the op with this token.
   Cue cue(int64_t token, bool starts_forward, bool is_bundle) const {
     if (after_backward && starts_forward) return kNewStep;

@@ -77,7 +77,8 @@ def _unconcluded(origin: Origin) -> list[Described]:
 
 def _outline(plan: Plan, numbers: list[int], offsets: list[int], reads: list[Any]) -> Hashable:
     """All that the ranges of a call's results depend on, if none of its operands is large."""
-    switches, parts = _switches(reads), []
+    switches = _switches(reads)
+    parts: list[Hashable] = []
     for facts in reads:
         if facts is None:
             parts.append(None)

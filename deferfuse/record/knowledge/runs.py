@@ -49,6 +49,19 @@ class HostRun:
                 self._run(step)
         return passes
 
+    def integers(self) -> Range | None:
+        """The range of all the integers that it reads or makes, if its checks are known to pass."""
+        for step in steps_of(self._plan):
+            if step.is_checked and not (step.spec.checks and step.spec.checks(self._call(step))):
+                return None
+            self._run(step)
+        found = [ZEROS]
+        for storage, kind in enumerate(self._plan.storages):
+            if kind.dtype.kind in "iu":
+                facts = self._facts(storage)
+                found.append(facts.range if facts else ranges.any_of(kind.dtype))
+        return ranges.union(found)
+
     def _facts(self, storage: int) -> Facts | None:
         if storage not in self._storages:
             reads = self._plan.reads
@@ -79,7 +92,9 @@ class HostRun:
     def _passes(self, step: HostStep) -> bool:
         if step.spec.checks is None:
             return False
-        if (verdict := step.spec.checks(call := self._call(step))) is False:
+        call = self._call(step)
+        call["integers_in"] = _integers_in
+        if (verdict := step.spec.checks(call)) is False:
             with same_random_state():
                 step.call_on_cpu(call)
         # If the CPU lets it through after all, the device's check has the last word.
@@ -105,8 +120,9 @@ class HostRun:
     def _compute(self, step: HostStep, call: Call) -> Sequence[np.ndarray] | None:
         if not step.runs_on_host or step.cost > self.budget:
             return None
-        elements = [each.data for each in _operands(step, call)]
-        if [each for each in elements if each is None]:
+        operands = _operands(step, call)
+        elements = [each.data for each in operands if each.data is not None]
+        if len(elements) < len(operands):
             return None
         self.budget -= step.cost
         if step.only_copies:
@@ -190,6 +206,16 @@ class HostRun:
         if len(outcomes) < 2:
             return None
         return Cases(switch, *(each.stored_as(result.view.dtype) for each in outcomes))
+
+
+def _integers_in(function: Plan, operands: Sequence[Range]) -> Range | None:
+    """For a function that an op calls with any elements of these ranges."""
+
+    def look_up(read: int) -> Facts:
+        storage = function.reads[read]
+        return Facts(Range(operands[storage].spans), function.storages[storage].dtype)
+
+    return HostRun(function, look_up, (), (), budget=0).integers()
 
 
 def _operands(step: HostStep, call: Call) -> list[Operand]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from deferfuse.graph.cuts import Reason
 from deferfuse.graph.region import WORD, Graph, Region, decode
 from deferfuse.runtime import pieces
+from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Inbox
 from deferfuse.runtime.floor.arrangement import arrange
 from deferfuse.runtime.floor.chains import Chain
@@ -16,7 +17,6 @@ from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launches import Launch, launch_of
 from deferfuse.runtime.pieces import Division, Op, Piece
 from deferfuse.runtime.plans import known_plans
-from deferfuse.runtime.pool import Pool
 from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.shapes.policy import size_policy

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
 from deferfuse.backends.tpu import kernels
+from deferfuse.backends.tpu.staging import LARGEST_INTEGER
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops import functions, ranges
 from deferfuse.ops.dtypes import FLOAT32, INT32, INT64, cast, widen
@@ -167,18 +168,21 @@ def _blockwise(
     return Blockwise(tiles, mods, scale, precision, *arrays)
 
 
-def _has_no_check(call: Arguments) -> ranges.Verdict:
-    """The user's functions may index what they have captured. And a TPU's kernel refuses large
-    integers, which cannot arise if the functions only compare those that they are given."""
-    plans = [functions.named(call[name]).plan for name in ("score_mod", "mask_mod")]
-    if any(plan.checked for plan in plans):
-        return None
-    made = (view for plan in plans for step in plan.steps for view in step.destinations if view)
-    kinds = {each.dtype.kind for each in (*made, *call["for_score"], *call["for_mask"])}
-    return None if client.planning_backend().has_mosaic and kinds & {"i", "u"} else True
+def _functions_pass(call: Arguments) -> ranges.Verdict:
+    """They may index what they have captured, and a TPU's kernel refuses large integers."""
+    sizes = *call["query"].shape[:3], call["key"].shape[2]
+    places = [ranges.between(0, max(size - 1, 0)) for size in sizes]
+    for name, leading in (("score", [ranges.any_of(FLOAT32), *places]), ("mask", places)):
+        operands = [*leading, *(each.range for each in call[f"for_{name}"])]
+        found = call["integers_in"](functions.named(call[f"{name}_mod"]).plan, operands)
+        if found is None:
+            return None
+        if max(-found.low, found.high) >= LARGEST_INTEGER and client.planning_backend().has_mosaic:
+            return None
+    return True
 
 
-@lowering(FORWARD, shapes=Shapes.META, checks=_has_no_check)
+@lowering(FORWARD, shapes=Shapes.META, checks=_functions_pass)
 def flex_attention(
     query: Array,
     key: Array,

@@ -18,8 +18,8 @@ from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.tiers import Tier, configured_tiers
 from deferfuse.counters import counters
 from deferfuse.errors import RecompileError
-from deferfuse.runtime import building, notices
-from deferfuse.runtime.building import Compiled
+from deferfuse.runtime.compiling import building, notices
+from deferfuse.runtime.compiling.building import Compiled
 from deferfuse.runtime.journal import Build, journal
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.shapes.policy import size_policy

@@ -1,0 +1,1 @@
+"""Finds or builds an executable, off the recording thread."""
