@@ -101,9 +101,9 @@ def decide_checks(
     user's line for each check that is left to the device."""
     try:
         still_open, is_general = origins.decide(origin)
-    except Exception:
+    except (IndexError, RuntimeError) as error:
         frontend.cuts.wait_for_checks()  # the CPU would have stopped at an earlier bad op
-        raise
+        raise error.with_traceback(None) from None  # the user's call is the last frame of interest
     if is_general and not still_open:
         return None
     if isinstance(meaning := origin.describe()[0], Plan):

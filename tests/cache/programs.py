@@ -14,13 +14,14 @@ SCRIPT = """
     def program(device):
         torch.manual_seed(0)
         table = torch.randn(4, 4).to(device)
-        rows = torch.nn.functional.embedding(torch.tensor([1, 3]).to(device), table)
+        rows = torch.nn.functional.embedding(torch.tensor([1.0, 3]).to(device).long(), table)
         yield (rows @ table).tanh().cpu()
         yield torch.linalg.inv_ex(table + 4 * torch.eye(4).to(device))[0].cpu()
     torch.testing.assert_close(list(program("tpu")), list(program("cpu")))
 
+    # The check of an index that is made from floats is part of the stored executable.
     table = torch.randn(4, 4).to("tpu")
-    rows = torch.nn.functional.embedding(torch.tensor([1, 4]).to("tpu"), table)
+    rows = torch.nn.functional.embedding(torch.tensor([1.0, 4]).to("tpu").long(), table)
     try:
         (rows @ table).tanh().cpu()
     except IndexError:
