@@ -7,7 +7,7 @@ that needs so little memory that it can be sure of it.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import chain
+from itertools import chain, dropwhile
 
 from deferfuse.graph.plan import LIGHT
 from deferfuse.graph.region import Graph, Node
@@ -52,15 +52,6 @@ def _state_of(nodes: Sequence[Node], graph: Graph, ancestors: dict[int, int]) ->
     return state
 
 
-def _unverified(nodes: Sequence[Node]) -> set[int]:
-    """The values that depend on a check of the device's."""
-    values: set[int] = set()
-    for node in nodes:
-        if node.plan.checked or not values.isdisjoint(node.operands):
-            values.update(node.values)
-    return values
-
-
 def safe_donors(graph: Graph) -> set[int]:
     """The inputs that a launch of the whole graph may overwrite."""
     if not graph.consumed:
@@ -76,8 +67,9 @@ def safe_donors(graph: Graph) -> set[int]:
         donors = set(state) if sum(state.values()) > max(SMALL_BYTES, made) else set()
         given_up = (node.operands for node in nodes if node.plan.reuses_operands)
         donors.update(graph.consumed.intersection(chain.from_iterable(given_up)))
-    # If a check fails, an update that depends on it leaves the old value in place.
-    return donors - {ancestors.get(value) for value in _unverified(nodes)}
+    # If a check of the device's fails, each update from there on leaves the old value in place.
+    unverified = dropwhile(lambda node: not node.plan.checked, nodes)
+    return donors - {ancestors.get(value) for node in unverified for value in node.values}
 
 
 def stages_of(graph: Graph) -> list[list[Node]] | None:

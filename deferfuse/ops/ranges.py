@@ -176,14 +176,15 @@ def indexes_from_either_end(call: Arguments) -> Verdict:
 # Rules for `OpSpec.range`
 
 
-def copies(*names: str, otherwise: int | None = None) -> Callable[[Arguments], Range]:
+def copies(*names: str, otherwise: int | None = None) -> Callable[[Arguments], Range | None]:
     """Each element is one of these arguments', or is `otherwise`."""
 
-    def rule(call: Arguments) -> Range:
+    def rule(call: Arguments) -> Range | None:
         given = [call[name] for name in names if call.get(name) is not None]
         operands = [each for one in given for each in (one if isinstance(one, list) else [one])]
         ranges = [each.range for each in operands if each.size]
-        return union(ranges if otherwise is None else [*ranges, between(otherwise, otherwise)])
+        ranges += [] if otherwise is None else [between(otherwise, otherwise)]
+        return union(ranges) if ranges else None  # the median of nothing is some other number
 
     return rule
 
@@ -193,7 +194,7 @@ def positions(call: Arguments) -> Range:
     return between(0, max(length_along(call) - 1, 0))
 
 
-def values_and_positions(call: Arguments) -> tuple[Range, Range]:
+def values_and_positions(call: Arguments) -> tuple[Range | None, Range]:
     return copies("self")(call), positions(call)
 
 

@@ -134,6 +134,8 @@ def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         for frontend in own:
             frontend.cuts.wait_for_checks()
         results = run_engine(roots, gradients, keeps_graph, *rest, **keywords)
+        for frontend in own:
+            frontend.cuts.wait_for_checks()
         # While a graph is kept, a cut would make a buffer of each activation that it has saved.
         is_last = keywords.get("accumulate_grad") and not keeps_graph
         for frontend in own if is_last and not torch_internals.is_in_backward() else ():

@@ -132,7 +132,7 @@ class Launcher:
             raise MissingInput
         if self.observer is not None:
             self.observer(region, recipe)
-        if region.overwritten and recipe.is_light:
+        if region.overwritten and recipe.is_light and not compiled.checks:
             values.release(region.overwritten)
         if needs >= _LARGE_BYTES:
             if is_tight:

@@ -231,3 +231,19 @@ def test_what_the_host_works_out_holds_on_the_device(fused, monkeypatch, seed, h
     with reading_from_the_device():
         torch.testing.assert_close([each.cpu() for each in actual], expected)
     assert not deferfuse.stats().fallbacks
+
+
+def test_floats_that_the_device_rounds_otherwise_raise_nothing(mode):
+    x = torch.arange(1, 200, device="tpu").float()
+    mask, counts = x.log().exp() >= x, x.log().exp().long()
+    on_cpu, chosen = x.cpu(), mask.cpu()
+    assert torch.equal(x[mask].cpu(), on_cpu[chosen])
+    assert torch.equal(x.repeat_interleave(counts).cpu(), on_cpu.repeat_interleave(counts.cpu()))
+    source = torch.zeros(int(chosen.sum()), device="tpu")
+    assert torch.equal(x.masked_scatter(mask, source).cpu(), on_cpu.masked_fill(chosen, 0))
+
+
+def test_the_median_of_nothing_is_no_index(mode):
+    nothing = torch.zeros(0).to("tpu").long()
+    with pytest.raises(IndexError):
+        torch.ones(3).to("tpu")[nothing.median()[None]].cpu()

@@ -24,6 +24,7 @@ UPDATES = {
     "a slice": lambda x, row: x[1:3].copy_(row),
     "a scatter": lambda x, row: x.t().index_copy_(1, torch.tensor([2]).to("tpu"), row.t()),
     "a list": lambda x, row: torch._foreach_add_([x, *x.clone()], [row, *row.expand(4, 2)]),
+    "an upload": lambda x, row: x.copy_(torch.ones(4, 2)),
     "one that does not depend on it": lambda x, row: x.mul_(0.5),
 }
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -150,6 +151,34 @@ def test_a_write_at_a_bad_index_raises_at_its_call_and_writes_nothing(mode, is_p
             x[index] = 7.0
     x[on_device_only(0)] = expected[0] = 5.0
     torch.testing.assert_close(x.cpu(), expected)
+
+
+def test_a_bad_index_leaves_its_own_out_tensor_as_it_was(mode):
+    out = on_device(2)
+    expected = out.cpu()
+    with pytest.raises(IndexError):
+        torch.index_select(on_device(3), 0, on_device_only(1, 5), out=out)
+    assert torch.equal(out.cpu(), expected)
+
+
+def test_a_compiled_graph_that_raises_updates_nothing(mode):
+    @torch.compile(backend="tpu")
+    def step(table, index, rows, count):
+        rows.copy_(table[index])
+        count.add_(1)
+
+    torch.compiler.reset()
+    rows, count = torch.ones(2).to("tpu"), torch.ones(2).to("tpu")
+    with pytest.raises(IndexError):
+        step(on_device(3), on_device_only(1, 5), rows, count)
+    assert rows.tolist() == count.tolist() == [1, 1]
+
+
+def test_a_bad_index_in_a_backward_pass_raises_there(mode):
+    x = on_device(2).requires_grad_()
+    x.register_hook(lambda gradient: gradient[on_device_only(0, 5)])
+    with pytest.raises(IndexError):
+        (x * 2).sum().backward()
 
 
 @pytest.mark.parametrize("name", ["strict", "fused"])

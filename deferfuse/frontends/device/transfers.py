@@ -35,7 +35,10 @@ _SMALL_BYTES = 2**16
 
 def store(tensor: torch.Tensor, array: np.ndarray, blocks: bool = True) -> None:
     """Make a copy of `array` the value of the tensor's whole storage."""
-    own_cuts().before_upload(array.nbytes)
+    own = own_cuts()
+    if value_of(tensor) != 0:
+        own.wait_for_checks()
+    own.before_upload(array.nbytes)
     collect()
     kind = ArrayType(array.shape, array.dtype)
     facts = None if hollow.is_on() and not hollow.keeps(kind) else Facts.of_upload(array)

@@ -49,7 +49,10 @@ COORDINATES = define(
 
 
 def _coordinates_on_host(call: Arguments) -> torch.Tensor:
-    return torch.from_numpy(call["self"].data).nonzero().t()
+    found = torch.from_numpy(call["self"].data).nonzero().t()
+    if found.shape != call["result"].shape:
+        raise RuntimeError("The mask comes of floats, which the device has rounded otherwise.")
+    return found
 
 
 def _coordinate_ranges(call: Arguments) -> ranges.Range:

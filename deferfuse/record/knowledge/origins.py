@@ -87,7 +87,8 @@ def _outline(plan: Plan, numbers: list[int], offsets: list[int], reads: list[Any
         else:
             known = facts.known.tobytes() if isinstance(facts.known, np.ndarray) else facts.known
             switch = switches.index(facts.cases.switch if facts.cases else facts)
-            parts.append((known, facts.cases and facts.cases[1:], switch, facts.uses_cases))
+            cases = facts.cases and facts.cases[1:]
+            parts.append((known, cases, switch, facts.uses_cases, facts.is_exact))
     return plan.id, *numbers, *offsets, *parts
 
 

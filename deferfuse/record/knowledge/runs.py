@@ -30,6 +30,7 @@ class HostRun:
         self._plan, self._look_up, self._numbers, self._offsets = plan, look_up, numbers, offsets
         self.budget = budget
         self.uses_cases = False
+        self._is_exact = True  # nothing so far came of floats, which the device may round otherwise
         self._storages: dict[int, Facts | None] = {}
 
     def results(self) -> list[Facts | None]:
@@ -68,6 +69,7 @@ class HostRun:
             if storage in reads:
                 found = self._storages[storage] = self._look_up(reads.index(storage))
                 self.uses_cases |= found is not None and found.uses_cases
+                self._is_exact &= found is None or found.is_exact
             else:
                 self._storages[storage] = Facts.of_unwritten(self._plan.storages[storage])
         return self._storages[storage]
@@ -94,19 +96,18 @@ class HostRun:
             return False
         call = self._call(step)
         call["integers_in"] = _integers_in
-        if (verdict := step.spec.checks(call)) is False:
+        if (verdict := step.spec.checks(call)) is False and self._is_exact:
             with same_random_state():
                 step.call_on_cpu(call)
-        # If the CPU lets it through after all, the device's check has the last word.
+        # If that has not raised, the device's check has the last word.
         return bool(verdict)
 
     def _run(self, step: HostStep) -> None:
         call = self._call(step)
         if (results := self._compute(step, call)) is not None:
-            sources = [self._storages[each.view.storage] for each in step.sources]
-            is_exact = step.is_exact and all(each and each.is_exact for each in sources)
+            self._is_exact &= step.is_exact
             for access, result in zip(step.destinations, results, strict=True):
-                self._write_elements(access, result, is_exact)
+                self._write_elements(access, result)
             return
         cases = self._cases(step, call)
         found = _ranges_of(step, call) if cases is None else [ranges.union(cases[1:])]
@@ -134,7 +135,7 @@ class HostRun:
             return None  # the CPU has no kernel for these dtypes, or the device's check will fail
         return [each.numpy() for each in (results if isinstance(results, tuple) else [results])]
 
-    def _write_elements(self, access: Access, result: np.ndarray, is_exact: bool) -> None:
+    def _write_elements(self, access: Access, result: np.ndarray) -> None:
         view = access.view
         if access.covers:
             storage = np.empty(access.size, view.dtype)
@@ -144,7 +145,7 @@ class HostRun:
             if old is None or not is_known or not isinstance(old.known, np.ndarray):
                 self._write_range(access, Range.of(result))
                 return
-            storage, is_exact = old.known.copy(), is_exact and old.is_exact
+            storage = old.known.copy()
         target = access.elements(storage, self._offsets)
         result = result.reshape(view.shape) if result.size == target.size else result
         if result.dtype.kind == "f":
@@ -152,7 +153,7 @@ class HostRun:
             torch.from_numpy(target).copy_(torch.from_numpy(result))
         else:
             target[...] = result
-        self._storages[view.storage] = Facts(storage, view.dtype, is_exact).counted()
+        self._storages[view.storage] = Facts(storage, view.dtype, self._is_exact).counted()
 
     def _write_range(self, access: Access, found: Range | None) -> None:
         view = access.view
@@ -165,7 +166,7 @@ class HostRun:
             found = ranges.union([found, old.range]) if old is not None and is_known else None
         self._storages[view.storage] = facts = None if found is None else Facts(found, view.dtype)
         if facts is not None:
-            facts.uses_cases = self.uses_cases
+            facts.uses_cases, facts.is_exact = self.uses_cases, self._is_exact
 
     def _cases_of(self, access: Any, result: Access, operand: Operand) -> Cases | None:
         """For an operand whose elements line up with the result's."""
