@@ -24,7 +24,6 @@ KNOWN = {
     "positions from a mask": lambda put, x: put([1] * 6).cumsum(0) - 1,
     "a write in place": lambda put, x: put([7, 1, 7]).masked_fill_(put([True, False, True]), 5),
     "a write to a part": lambda put, x: put([7, 1]).index_put_((put([0]),), put(5)),
-    "floats of known integers": lambda put, x: (put([1, 200]).float().log()).long(),
     "a selection": lambda put, x: put([5, -100, 1]).masked_select(put([True, False, True])),
 }
 RANGED = {
@@ -35,6 +34,8 @@ RANGED = {
     "randint": lambda x: torch.randint(6, [4], device=x.device),
     "randperm": lambda x: torch.randperm(6, device=x.device),
     "searchsorted": lambda x: torch.searchsorted(x[0, :5].sort().values, x[1]),
+    "floats of known integers": lambda x: torch.tensor([1, 200]).to("tpu").float().log().long(),
+    "pooling": lambda x: functional.max_pool2d(x[None, :1], (1, 2), return_indices=True)[1].ravel(),
     "clamp": lambda x: (x * 9).long().clamp(0, 5),
     "remainder": lambda x: (x * 9).long() % 6,
     "copies": lambda x: torch.cat([x.argmax(1), x.argmin(1)]).flip(0).repeat(2)[x.argmax(1)],

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.ops import ranges
 from deferfuse.ops.dtypes import BOOL, FLOAT64, INT32, INT64, cast, is_floating, widen
 from deferfuse.ops.nn.resampling import (
     Taps,
@@ -176,7 +177,14 @@ def _peaks_of_windows(source: Array, windows: Sequence[Any]) -> tuple[Array, Arr
     return source, indices
 
 
-@spatial_lowering("max_pool{}_with_indices", shapes=Shapes.CHEAP, pads=True)
+def _peak_ranges(call: ranges.Arguments) -> tuple[None, ranges.Range | None]:
+    """A dilated window may lie wholly in the padding."""
+    rank = len(call["kernel_size"])  # unless one size stands for all
+    is_plain = rank > 1 and max(call["dilation"]) == 1
+    return None, ranges.between(0, math.prod(call["self"].shape[-rank:]) - 1) if is_plain else None
+
+
+@spatial_lowering("max_pool{}_with_indices", shapes=Shapes.CHEAP, pads=True, range=_peak_ranges)
 def max_pool(
     rank: int,
     source: Array,
