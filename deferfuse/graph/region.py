@@ -111,9 +111,11 @@ class Bundle:
         if values not in self._variants:
             nodes, line = [], 0
             for node in self.nodes:
-                plan = node.plan if node.first_value in values else node.plan.without_checks()
-                nodes.append(replace(node, plan=plan, first_line=line))
-                line += plan.checked
+                if node.first_value not in values:
+                    others = [(plan.without_checks(), offsets) for plan, offsets in node.variants]
+                    node = replace(node, plan=node.plan.without_checks(), variants=tuple(others))
+                nodes.append(replace(node, first_line=line))
+                line += node.plan.checked
             identity = fingerprint((self.id, values))
             self._variants[values] = Bundle(identity, nodes, self.operand_count)
         return self._variants[values]

@@ -1,8 +1,9 @@
 """Keeps the compiler from skipping a rounding, and from rewriting algebra across two ops.
 
 XLA contracts a product into only some of the sums that use it, so that `y - y.amax()` can be
-positive, and it turns `x / m / m` into `x / (m * m)`. Adding -0.0 changes no value, and hidden from
-the compiler it keeps two ops apart. A narrower float is rounded by its cast.
+positive, and it turns `x / m / m` into `x / (m * m)`. Subtracting 0 changes no value, and hidden
+from the compiler it keeps two ops apart. (Adding -0.0 would not: XLA moves a sum ahead of a
+scatter.) A narrower float is rounded by its cast.
 """
 
 from collections.abc import Iterator
@@ -33,25 +34,25 @@ _SETTLED = frozenset(
     {
         *("add", "sub", "add_any", "max", "min", "dot_general", "conv_general_dilated", "iota"),
         *("reduce_sum", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_sum"),
-        *("gather", "scatter", "scatter-add", "dynamic_update_slice", "sort", "top_k"),
+        *("gather", "scatter", "dynamic_update_slice", "sort", "top_k"),
         *("optimization_barrier", "while", "scan", "cond", "ffi_call", "pallas_call"),
     }
 )
 
 
 def hidden_zero() -> Array:
-    zero: Array = lax.optimization_barrier(np.float32(-0.0))
+    zero: Array = lax.optimization_barrier(np.float32(0.0))
     return zero
 
 
-def _plus(array: Array, zero: Array) -> Array:
+def _minus(array: Array, zero: Array) -> Array:
     zero = zero.astype(jnp.finfo(array.dtype).dtype)
-    return array + (lax.complex(zero, zero) if jnp.iscomplexobj(array) else zero)
+    return array - (lax.complex(zero, zero) if jnp.iscomplexobj(array) else zero)
 
 
 @partial(jax.jit, inline=INLINE)
 def rounded(result: Any, zero: Array) -> Any:
-    return jax.tree.map(lambda array: _plus(array, zero), result)
+    return jax.tree.map(lambda array: _minus(array, zero), result)
 
 
 def is_arithmetic(plan: Plan) -> bool:
@@ -75,10 +76,14 @@ def exposed_results(jaxpr: Any, exposed_inputs: Iterator[bool] | None = None) ->
     def is_exposed(atom: Any) -> bool:
         return not isinstance(atom, Literal) and atom in exposed
 
+    filled = {each.outvars[0] for each in jaxpr.eqns if each.primitive.name == "broadcast_in_dim"}
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, map(is_exposed, equation.invars)
         if name == "jit":
             flags = exposed_results(equation.params["jaxpr"].jaxpr, given)
+        elif name == "scatter-add":
+            # XLA adds a later term first. That changes no sum that starts from zeros.
+            flags = [equation.invars[0] not in filled]
         else:
             flag = any(given) if name in _TRANSPARENT else name not in _SETTLED
             flags = [flag] * len(equation.outvars)

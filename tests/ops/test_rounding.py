@@ -20,6 +20,9 @@ PROGRAMS = {
     "equal complex squares": lambda x: (
         ((z := x * (1 + 0.3j)) * z - z.clone() * z.clone()).abs().sign()
     ),
+    "a sum after a scatter": lambda x: (
+        (big := x * 1e9).index_add(0, torch.arange(2, device=x.device), -big[:2]) + x
+    ),
     "an overflow": lambda x: (x.abs() * 100).exp().log().isinf(),
 }
 
