@@ -102,25 +102,22 @@ def _knowledge_share(count: int) -> float:
 
     def timed(function: Callable[..., Any], *arguments: Any) -> Any:
         nonlocal spent
-        start = time.thread_time()
+        start = time.perf_counter()
         result = function(*arguments)
-        spent += time.thread_time() - start
+        spent += time.perf_counter() - start
         return result
 
     parts = (route, "decide_checks"), (origins, "known_elements"), (facts.Facts, "of_upload")
     for owner, name in parts:
         setattr(owner, name, partial(timed, getattr(owner, name)))
     model, batches = programs.llama_task(12, 16, (2, 16))
-    optimizer, known = torch.optim.AdamW(model.to("tpu").parameters()), batches[0]["input_ids"]
-    ratios = []
-    for _ in range(8 + count):
-        tokens = torch.randint_like(known, model.config.vocab_size)
-        spent, start = 0.0, time.thread_time()
-        loss = model(input_ids=tokens.to("tpu"), labels=tokens.to("tpu")).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
+    like, words = batches[0]["input_ids"], model.config.vocab_size
+    tokens = [torch.randint_like(like, words) for _ in range(8 + count)]
+    batches = [{"input_ids": each, "labels": each} for each in tokens]
+    step, ratios = programs.training(lambda: (model, batches))(Setting("tpu")), []
+    for _ in batches:
+        spent, start = 0.0, time.thread_time()  # which leaves out its waits for the device
+        step()
         whole = time.thread_time() - start
         ratios.append(whole / (whole - spent))
     return statistics.median(ratios[8:])

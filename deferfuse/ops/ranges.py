@@ -23,6 +23,7 @@ Verdict = bool | None
 
 # Three spans hold labels apart from an `ignore_index` below or above them.
 _MOST_SPANS = 3
+_FEW = 64  # elements, which Python goes over in less time than NumPy takes to start
 _CHUNK = 2**16  # elements, so that a large array is read from memory once for each pass
 
 
@@ -132,7 +133,10 @@ class Operand:
         """Whether each element is `ignored`, or between `low` and `high`, inclusive."""
         if self.size == 0:
             return True
-        if (data := self.data) is not None:
+        if (data := self.data) is not None and data.size <= _FEW and data.dtype.kind != "f":
+            elements = set(data.ravel().tolist()) - {ignored}
+            return not elements or (low <= min(elements) and max(elements) <= high)
+        if data is not None:
             inside = (low <= data) & (data <= high)
             return bool(
                 np.count_nonzero(inside if ignored is None else inside | (data == ignored))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 from jax import Array
 
@@ -100,7 +101,7 @@ class OpSpec:
     range: Callable[[Arguments], Any] | None = None
     # It is cheap and has one right answer, so the host may run it on known integers: by ATen's
     # kernel, or by this function. An op that `fuses` need not say so.
-    on_host: bool | Callable[[Arguments], torch.Tensor] = False
+    on_host: bool | Callable[[Arguments], np.ndarray] = False
     shapes: Shapes = _UNKNOWN
     memory: Memory | None = None
     # Each result element needs only the same element of each operand.

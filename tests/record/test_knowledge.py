@@ -244,6 +244,15 @@ def test_floats_that_the_device_rounds_otherwise_raise_nothing(mode):
     assert torch.equal(x.masked_scatter(mask, source).cpu(), on_cpu.masked_fill(chosen, 0))
 
 
+@pytest.mark.parametrize("pad", [(0, 1), (2, -1, -1, 1), (-3, 2), (2, -3), (-1, -1, 0, 0)])
+def test_the_host_pads_as_the_cpu_does(fused, pad):
+    x = torch.arange(6).reshape(2, 3)
+    for value in (0, -100, 2.7):
+        found = functional.pad(x.to("tpu"), pad, value=value)
+        assert torch.equal(found.cpu(), functional.pad(x, pad, value=value))
+    assert not deferfuse.stats().launches
+
+
 def test_the_median_of_nothing_is_no_index(mode):
     nothing = torch.zeros(0).to("tpu").long()
     with pytest.raises(IndexError):

@@ -17,11 +17,10 @@ from deferfuse.ops.sizes import as_number, is_symbolic
 _BOUNDS = frozenset({"start", "end", "step"})
 
 
-def _steps_on_host(call: Arguments) -> torch.Tensor:
-    start, step = call.get("start", 0), call.get("step", 1)
-    dtype = torch.int64 if call["result"].dtype.kind in "iu" else torch.float64
-    counts = torch.arange(call["result"].size, dtype=dtype, device="cpu")
-    return counts * step + start if dtype.is_floating_point else counts * int(step) + int(start)
+def _steps_on_host(call: Arguments) -> np.ndarray:
+    start, step, result = call.get("start", 0), call.get("step", 1), call["result"]
+    number = int if result.dtype.kind in "iu" else float
+    return np.arange(result.size, dtype=np.int64) * number(step) + number(start)
 
 
 def _steps(call: Arguments) -> ranges.Range:

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
@@ -48,8 +49,8 @@ COORDINATES = define(
 )
 
 
-def _coordinates_on_host(call: Arguments) -> torch.Tensor:
-    found = torch.from_numpy(call["self"].data).nonzero().t()
+def _coordinates_on_host(call: Arguments) -> np.ndarray:
+    found = np.argwhere(call["self"].data).T
     if found.shape != call["result"].shape:
         raise RuntimeError("The mask comes of floats, which the device has rounded otherwise.")
     return found

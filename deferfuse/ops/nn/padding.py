@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from deferfuse.graph.arrays import ArrayType, Sizes
@@ -29,13 +30,27 @@ def _sources(before: Any, count: int) -> Array:
     return positions_along([count], 0) - before
 
 
+def _padded_on_host(call: ranges.Arguments) -> np.ndarray:
+    """Language models shift their labels so, and a call of ATen would double the cost of that."""
+    source, result, value = call["self"].data, call["result"], call["value"]
+    padded = np.empty(result.shape, result.dtype)
+    padded[...] = value.data if isinstance(value, ranges.Operand) else value
+    taken, filled = [slice(None)] * source.ndim, [slice(None)] * source.ndim
+    for axis, before, _ in _widths(source.ndim, call["pad"]):
+        cut, added = max(-before, 0), max(before, 0)
+        count = max(0, min(source.shape[axis] - cut, result.shape[axis] - added))
+        taken[axis], filled[axis] = slice(cut, cut + count), slice(added, added + count)
+    padded[tuple(filled)] = source[tuple(taken)]
+    return padded
+
+
 @lowering(
     aten.constant_pad_nd,
     positions={"pad"},
     special={"value": (0,)},
     shapes=Shapes.CHEAP,
     pads=True,
-    on_host=True,
+    on_host=_padded_on_host,
     range=lambda call: ranges.union([call["self"].range, ranges.range_of(call["value"])]),
 )
 def constant_pad(

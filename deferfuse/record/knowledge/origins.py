@@ -8,7 +8,6 @@ import numpy as np
 
 from deferfuse.backends.pjrt import buffers
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.compat.torch_internals import call_unobserved
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.graph.plan import Plan
@@ -219,7 +218,7 @@ def _has_data(facts: Facts | None) -> bool:
 def decide(origin: Origin) -> Verdict:
     """What the host can say of a call's checks. Raises the CPU's error for one that fails."""
     with _lock:
-        return call_unobserved(_Evaluation().decide, origin)
+        return _Evaluation().decide(origin)
 
 
 def known_elements(source: Source) -> np.ndarray | None:
@@ -232,7 +231,7 @@ def known_elements(source: Source) -> np.ndarray | None:
             plans = [description[0] for _, description in calls]
             if sum([getattr(plan, "result_bytes", 0) for plan in plans]) > _MOST_FOR_A_READ:
                 return None
-            call_unobserved(_Evaluation().conclude, calls)
+            _Evaluation().conclude(calls)
     facts = None if (results := origin.results) is None else results[result]
     if facts is None or not facts.is_exact or not isinstance(facts.known, np.ndarray):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deferfuse.compat.torch_internals import call_unobserved
 from deferfuse.graph.plan import Plan
 from deferfuse.ops import ranges
 from deferfuse.ops.ranges import Operand, Range
@@ -97,8 +98,7 @@ class HostRun:
         call = self._call(step)
         call["integers_in"] = _integers_in
         if (verdict := step.spec.checks(call)) is False and self._is_exact:
-            with same_random_state():
-                step.call_on_cpu(call)
+            call_unobserved(_try_on_cpu, step, call)
         # If that has not raised, the device's check has the last word.
         return bool(verdict)
 
@@ -128,12 +128,12 @@ class HostRun:
         self.budget -= step.cost
         if step.only_copies:
             return elements or [np.zeros((), bool)]
-        on_host = step.spec.on_host
         try:
-            results = on_host(call) if callable(on_host) else step.call_on_cpu(call)
+            if callable(step.spec.on_host):
+                return [step.spec.on_host(call)]
+            return call_unobserved(_results_on_cpu, step, call)
         except (RuntimeError, IndexError):
             return None  # the CPU has no kernel for these dtypes, or the device's check will fail
-        return [each.numpy() for each in (results if isinstance(results, tuple) else [results])]
 
     def _write_elements(self, access: Access, result: np.ndarray) -> None:
         view = access.view
@@ -150,7 +150,7 @@ class HostRun:
         result = result.reshape(view.shape) if result.size == target.size else result
         if result.dtype.kind == "f":
             # NumPy and ATen disagree on what a float that is out of range becomes.
-            torch.from_numpy(target).copy_(torch.from_numpy(result))
+            call_unobserved(lambda: torch.from_numpy(target).copy_(torch.from_numpy(result)))
         else:
             target[...] = result
         self._storages[view.storage] = Facts(storage, view.dtype, self._is_exact).counted()
@@ -207,6 +207,16 @@ class HostRun:
         if len(outcomes) < 2:
             return None
         return Cases(switch, *(each.stored_as(result.view.dtype) for each in outcomes))
+
+
+def _try_on_cpu(step: HostStep, call: Call) -> None:
+    with same_random_state():
+        step.call_on_cpu(call)
+
+
+def _results_on_cpu(step: HostStep, call: Call) -> list[np.ndarray]:
+    results = step.call_on_cpu(call)
+    return [each.numpy() for each in (results if isinstance(results, tuple) else [results])]
 
 
 def _integers_in(function: Plan, operands: Sequence[Range]) -> Range | None:
