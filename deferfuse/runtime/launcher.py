@@ -38,7 +38,7 @@ class MissingInput(Exception):
 
 
 class Launcher:
-    """One thread at a time uses it. It never waits: a method returns what to wait for instead."""
+    """One thread at a time uses it. Rather than wait for a launch, a method returns the wait."""
 
     def __init__(self, values: ValueTable, pool: Pool) -> None:
         self.observer: Observer | None = None

@@ -38,7 +38,7 @@ class LaunchQueue:
         self.launches: deque[Launch] = deque()
         # Is told the position from which the device may not hold what was recorded.
         self.on_failure: Callable[[int], None] = lambda position: None
-        # Held by the thread that is launching, and never while it waits.
+        # Held by the thread that is launching, which lets go to wait for a compile or a launch.
         self.turn = threading.RLock()
         self._values, self._scheduler, self._launcher = values, scheduler, launcher
         self._one_handshake = threading.RLock()
