@@ -38,7 +38,8 @@ def test_a_download_leaves_no_copy_on_the_host():
                 buffers.upload(numpy.ones(1))  # JAX frees what its threads are done with at a call
             return resident_bytes("VmRSS")
 
-        buffer = jax.device_put(numpy.ones(2**26, ml_dtypes.int4)).block_until_ready()
+        source = numpy.ones(2**26, ml_dtypes.int4)  # kept, or JAX would free it in its own time
+        buffer = jax.device_put(source).block_until_ready()
         before = settled()
         assert buffers.download(buffer)[-1] == 1
         print((settled() - before) / 2**26)
