@@ -12,6 +12,9 @@ class Stats:
     eliminated_ops: int = 0
     pending_ops: int = 0
     launches: int = 0
+    guesses: int = 0
+    misses: int = 0
+    replays: int = 0
     compiles: int = 0
     compile_seconds: float = 0.0
     tier1_hits: int = 0

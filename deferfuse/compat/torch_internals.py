@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -144,6 +146,20 @@ def is_transformed() -> bool:
 def is_in_forward_mode() -> bool:
     """Whether a tensor may carry a tangent."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_autograd_observed() -> bool:
+    """Whether anything would notice that the engine had not run a backward pass node by node."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(
+        is_in_backward()
+        or is_transformed()
+        or is_in_forward_mode()
+        or is_profiling()
+        or torch.is_anomaly_enabled()
+        or torch.autograd.graph.log.isEnabledFor(logging.DEBUG)
+        or (compiled is not None and compiled.compiled_autograd_enabled)
+    )
 
 
 # Tensors and storages

@@ -173,6 +173,7 @@ class Plan:
 
     # What holds its `numbers`, in their order.
     _SIZED = ("storages", "result_types", "offset_views", "steps")
+    with_checks: "Plan | None" = None  # if it is what `without_checks` made of that one
 
     def __init__(
         self,
@@ -268,7 +269,7 @@ class Plan:
         if not self.checked:
             return self
         plan = copy(self)
-        plan.checked, plan.id = False, self.unchecked_id
+        plan.checked, plan.id, plan.with_checks = False, self.unchecked_id, self
         plan.template, plan.pattern = self.template ^ _UNCHECKED, self.pattern ^ _UNCHECKED
         return plan
 

@@ -45,7 +45,7 @@ def _xla_headers() -> Path:
 def library_path() -> Path:
     """Where the shim for this torch, this XLA, this Python and these sources is kept."""
     digest = hashlib.sha256(f"{torch.version.git_version}{sysconfig.get_platform()}".encode())
-    for source in (*sorted(_SOURCES.glob("*.[ch]*")), _xla_headers() / "xla/ffi/api/c_api.h"):
+    for source in (*sorted(_SOURCES.rglob("*.[ch]*")), _xla_headers() / "xla/ffi/api/c_api.h"):
         digest.update(source.read_bytes())
     name = f"torch-{torch.__version__}-{sys.implementation.cache_tag}-{digest.hexdigest()[:16]}"
     return _cache_folder() / name / "deferfuse_shim.so"

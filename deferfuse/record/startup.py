@@ -125,6 +125,7 @@ def _hook_into_python() -> None:
 
 
 def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    from deferfuse.record.backward import replays
     from deferfuse.record.frontend import own_frontends
 
     @functools.wraps(run_engine)
@@ -133,7 +134,13 @@ def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         own = own_frontends() if is_started() else []
         for frontend in own:
             frontend.cuts.wait_for_checks()
-        results = run_engine(roots, gradients, keeps_graph, *rest, **keywords)
+        engine = functools.partial(run_engine, roots, gradients, keeps_graph, *rest, **keywords)
+        # The rest are `create_graph` and `inputs`.
+        if keywords.get("accumulate_grad") and rest and not any(rest):
+            replays.run([each.tape for each in own], roots, gradients, keeps_graph, engine)
+            results = None
+        else:
+            results = engine()
         for frontend in own:
             frontend.cuts.wait_for_checks()
         # While a graph is kept, a cut would make a buffer of each activation that it has saved.

@@ -1,4 +1,4 @@
-"""Paged attention by record/csrc/cpu_attention.h."""
+"""Paged attention by record/csrc/cpu/attention.h."""
 
 from typing import Any
 

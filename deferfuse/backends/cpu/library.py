@@ -1,4 +1,4 @@
-"""Calls from a compiled program into ATen's CPU kernels, which record/csrc/cpu_kernels.h answers.
+"""Calls from a compiled program into ATen's CPU kernels, which record/csrc/cpu/kernels.h answers.
 
 XLA's own products, convolutions and sorts take from 1.5 to 15 times as long, and longer to compile.
 """

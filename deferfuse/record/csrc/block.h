@@ -162,6 +162,7 @@ inline void block_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet 
     bool may_record = open_tape != nullptr && !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
     if (may_record && BlockRoute(*open_tape, op, schema, *stack).record()) return;
   }
+  if (open_tape != nullptr) ++open_tape->detours;
   if (open_tape != nullptr && open_tape->has_open_checks && (op.written || op.mutates)) {
     py::gil_scoped_acquire gil;
     wait_for_checks(*open_tape);
@@ -205,6 +206,7 @@ struct Observer {
   static std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& call) {
     bool records = is_recording();
     if (records && !readers.contains(call.name())) return nullptr;
+    if (records) ++open_tape->detours;
     try {
       if (HostTape::is_in_use()) prepare(call);
     } catch (py::error_already_set& error) {

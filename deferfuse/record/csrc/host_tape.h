@@ -52,6 +52,7 @@ struct HostTape final : Tape {
 
   HostTape() {
     kind = 1;
+    device = c10::kCPU;
     donates = false;  // its inputs are the user's memory
     std::lock_guard guard(recording_lock);
     all.push_back(this);
@@ -94,6 +95,13 @@ struct HostTape final : Tape {
 
   bool holds(const at::TensorBase& tensor, bool written) override {
     return written || is_stale(*tensor.storage().unsafeGetStorageImpl());
+  }
+
+  bool is_own(const at::TensorBase& tensor) override {
+    auto& storage = *tensor.storage().unsafeGetStorageImpl();
+    if (storage.device_type() != c10::kCPU || obstacle(storage, Access::kWrite, this).second != nullptr) return false;
+    HostCell* cell = find(&storage);
+    return cell != nullptr ? !cell->in_file : guards::owner_of(storage) == guards::Owner::kItself;
   }
 
   void borrow(Cell& cell) override {

@@ -52,6 +52,7 @@ class Route {
   Outcome run() {
     bool observed = profiling.load(std::memory_order_relaxed) && !tape.is_scratch;
     for (Need need; (need = C10_UNLIKELY(observed) ? try_append_in_profile() : try_append(false)) != kNothing;) {
+      tape.detours += need != kVerdict && need != kCut;
       if (need == kOwnKernel) return kDeclined;
       py::gil_scoped_acquire gil;
       if (need == kPlan) {

@@ -4,12 +4,13 @@
 #include <structmember.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "backward.h"
 #include "block.h"
-#include "cpu_kernels.h"
+#include "cpu/kernels.h"
+#include "cpu/large_blocks.h"
 #include "downloads.h"
 #include "entry_points.h"
 #include "kernels.h"
-#include "large_blocks.h"
 #include "scratch_tape.h"
 #include "streams.h"
 
@@ -211,6 +212,12 @@ void bind_tape(py::module_& module) {
       .def_readwrite("has_open_checks", &Tape::has_open_checks)
       .def_readwrite("has_leftovers", &Tape::has_leftovers)
       .def_readonly("made_bytes", &Tape::made_bytes)
+      .def_readonly("detours", &Tape::detours)
+      .def_readonly("numbers", &Tape::numbers)
+      .def_readonly("cells_met", &Tape::cells_met)
+      .def_property_readonly("lengths", [](Tape& tape) {
+        return std::tuple{tape.program.size(), tape.numbers.size(), tape.offsets.size(), tape.value_cells.size()};
+      })
       .def_property_readonly("has_pending_checks", [](Tape& tape) { return locked(tape, [&] { return !tape.lines.empty(); }); })
       .def_property_readonly("cut", [](Tape& tape) {
         return py::reinterpret_steal<py::object>(PyCFunction_New(&cut_method, py::capsule(&tape).ptr()));
@@ -258,6 +265,48 @@ void bind_tape(py::module_& module) {
         });
         return py::make_tuple(to_python(cell.type), cell.value, cell.pending);
       });
+}
+
+// deferfuse/record/backward.py uses these.
+void bind_backward(py::module_& module) {
+  using Sum = std::tuple<int64_t, int64_t, TypeTuple>;
+  using Gradient = std::tuple<int64_t, int64_t, int64_t, std::tuple<TypeTuple, Words, Words, size_t, c10::ScalarType>>;
+  py::class_<Replay>(module, "Replay")
+      .def(py::init([](Words program, Words tokens, Words numbers, decltype(Replay::ends) ends, decltype(Replay::offsets) offsets,
+                       const std::vector<Sum>& sums, const std::vector<Gradient>& gradients, int64_t made_bytes) {
+        Replay replay{program, tokens, numbers, ends, offsets, {}, {}, made_bytes};
+        for (const auto& [tensor, value, type] : sums) replay.sums.push_back({tensor, value, array_type(type)});
+        for (const auto& [leaf, value, offset, fresh] : gradients) {
+          const auto& [type, sizes, strides, bytes, dtype] = fresh;
+          replay.gradients.push_back(
+              {leaf, value, offset, {array_type(type), Sizes(sizes), Sizes(strides), c10::scalarTypeToTypeMeta(dtype), bytes}});
+        }
+        return replay;
+      }));
+  py::class_<BackwardPass>(module, "BackwardPass")
+      .def_static("of", &BackwardPass::of)
+      .def_readonly("key", &BackwardPass::key)
+      .def_property_readonly("tape", [](BackwardPass& pass) { return &pass.tape; }, py::return_value_policy::reference)
+      // Each leaf, with the number of the gradient that it has, or -1.
+      .def("leaves", [](BackwardPass& pass) {
+        std::vector<std::pair<at::Tensor, int64_t>> leaves;
+        for (size_t index = 0; index < pass.leaves.size(); ++index) leaves.emplace_back(pass.leaves[index]->variable, pass.earlier[index]);
+        return leaves;
+      })
+      // Each tensor's cell or 0, its pending value, its offset and the width of its elements.
+      .def("describe", [](BackwardPass& pass) {
+        std::vector<std::array<int64_t, 4>> found;
+        for (size_t index = 0; const Cell* cell : pass.cells) {
+          const auto& tensor = pass.tensors[index++];
+          found.push_back({reinterpret_cast<intptr_t>(cell), cell && cell->writer == &pass.tape ? cell->pending : -1, tensor.storage_offset(), int64_t(tensor.itemsize())});
+        }
+        return found;
+      })
+      .def("source_of", [](BackwardPass& pass, size_t tensor) {
+        return to_python(locked(pass.tape, [&] { return pass.tape.source_of(*pass.tape.cell_for(pass.tensors.at(tensor))); }));
+      })
+      .def("offsets_for", &BackwardPass::offsets_for)
+      .def("repeat", &BackwardPass::repeat);
 }
 
 void bind_device_tape(py::module_& module) {
@@ -430,6 +479,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
       .def("__exit__", [](Scope& scope, py::args) { scope.exit(); });
   bind_origin(module);
   bind_tape(module);
+  bind_backward(module);
   bind_device_tape(module);
   bind_host_tape(module);
   bind_scratch_tape(module);

@@ -162,7 +162,7 @@ struct Call {
     else plain = false;
   }
 
-  void describe(Tape& on, const Operator& op, std::span<c10::IValue> arguments) {
+  void begin(Tape& on) {
     ++count;
     signature.clear();
     operands.clear();
@@ -170,9 +170,14 @@ struct Call {
     roles.clear();
     tape = &on;
     plain = true;
-    aliased = differentiable = false;
-    put(reinterpret_cast<int64_t>(&op));
+    aliased = differentiable = written = false;
+    put(0);  // for the operator
     put(on.kind << 16 | int(c10::get_default_dtype_as_scalartype()) << 2 | (current_stream & kPinBits));
+  }
+
+  void describe(Tape& on, const Operator& op, std::span<c10::IValue> arguments) {
+    begin(on);
+    signature[0] = reinterpret_cast<int64_t>(&op);
     if (op.multiplies) put(precision_settings());
     for (size_t index = 0; index < arguments.size(); ++index) {
       written = Operator::has(op.written, index);

@@ -97,7 +97,11 @@ struct Fresh {
   at::Tensor on(c10::DataPtr memory, c10::Allocator* allocator, c10::DispatchKey key) const {
     auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, std::move(memory),
                                                          allocator, true);
-    auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), dtype);
+    return on(c10::Storage(std::move(storage)), c10::DispatchKeySet(key));
+  }
+
+  at::Tensor on(c10::Storage storage, c10::DispatchKeySet keys) const {
+    auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(std::move(storage), keys, dtype);
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
     return tensor;
   }
@@ -133,6 +137,8 @@ struct Tape {
   virtual std::pair<at::Tensor, Cell*> allocate(const Fresh& fresh) = 0;
   // Whether a 0-dim CPU tensor is an operand. Otherwise it is read as a number.
   virtual bool holds(const at::TensorBase&, bool written) { return false; }
+  // Whether the tensor's memory may be used with no more ado: nobody else holds or shares it.
+  virtual bool is_own(const at::TensorBase&) { return true; }
   // Releases the cells of storages that have died.
   virtual void sweep() {}
   virtual bool is_live(Cell&) { return true; }
@@ -147,6 +153,7 @@ struct Tape {
 
   py::handle frontend = Py_None;  // a deferfuse.record.frontend.Frontend, which outlives the tape's use
   int64_t kind = 0;     // tapes of one kind answer a signature alike
+  c10::DeviceType device = c10::kPrivateUse1;
   bool is_scratch = false;  // it is never cut, so it asks for every plan and draws nothing
   bool donates = true;
 
@@ -154,7 +161,9 @@ struct Tape {
   std::vector<Lengths> ends;
   Words own_dropped, *dropped = &own_dropped;  // tapes that share cells share this too
   std::vector<Cell*> value_cells, input_cells;  // null once the storage has moved on
+  Words cells_met;                              // the address of each input's cell, which may be gone
   int64_t pending = 0, recorded = 0;
+  int64_t detours = 0;  // calls that did more, or less, than repeat a known plan
   int64_t made_bytes = 0, updated_bytes = 0;  // of new tensors, and of launched values that are updated in place
   // What launches the region if it holds a collective, and what the next collective is to bring.
   PyObject *collective = nullptr, *next_collective = nullptr;
@@ -212,6 +221,7 @@ struct Tape {
       use.input = inputs.size();
       inputs.push_back(cell.value);
       input_cells.push_back(&cell);
+      cells_met.push_back(reinterpret_cast<intptr_t>(&cell));
     }
     return kFirstInput - use.input;
   }
@@ -295,7 +305,7 @@ struct Tape {
     cut.updated_bytes = std::exchange(updated_bytes, 0);
     cut.loans.clear();
     cut.collective = std::exchange(collective, nullptr);
-    for (auto* words : {&program, &tokens, &expected, &bundle_sources}) words->clear();
+    for (auto* words : {&program, &tokens, &expected, &bundle_sources, &cells_met}) words->clear();
     ends.clear();
     value_cells.clear();
     input_cells.clear();

@@ -10,8 +10,9 @@ from deferfuse.backends.pjrt import buffers
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.errors import user_line
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.plan import Plan
-from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Node
+from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Node, pack
 from deferfuse.record.knowledge.facts import Facts
 from deferfuse.record.knowledge.runs import HostRun
 from deferfuse.record.knowledge.tracking import TrackedBundle
@@ -166,7 +167,7 @@ class _Evaluation:
         tracked: TrackedBundle,
         numbers: list[int],
         offsets: list[int],
-        operands: Sequence[Source],
+        operands: Sequence[Source] | Mapping[int, Source],
         still_open: list[Node] | None = None,
     ) -> dict[int, Facts | None]:
         """A compiled graph's values. With `still_open`, decide its checks, and add the others."""
@@ -195,8 +196,7 @@ class _Evaluation:
                 values.update(zip(node.values, self._results(start(node)), strict=True))
         return values
 
-    def decide(self, origin: Origin) -> Verdict:
-        plan, numbers, offsets, operands = origin.describe()
+    def decide(self, plan: Any, numbers: list[int], offsets: list[int], operands: Any) -> Verdict:
         still_open: list[Any] = []
         if isinstance(plan, Plan):
 
@@ -218,7 +218,25 @@ def _has_data(facts: Facts | None) -> bool:
 def decide(origin: Origin) -> Verdict:
     """What the host can say of a call's checks. Raises the CPU's error for one that fails."""
     with _lock:
-        return _Evaluation().decide(origin)
+        return _Evaluation().decide(*origin.describe())
+
+
+def passes(
+    tracked: TrackedBundle, numbers: list[int], offsets: list[int], sources: Mapping[int, Source]
+) -> bool:
+    """Whether the host knows that all the checks pass, of a bundle whose numbers never change."""
+    digests = [(origin and origin.digest, result) for origin, result in sources.values()]
+    name = tracked.bundle.id, fingerprint(pack(offsets)), *digests
+    with _lock:
+        if _remembered.get(name):
+            return True
+        try:
+            still_open, is_general = _Evaluation().decide(tracked, numbers, offsets, sources)
+        except (IndexError, RuntimeError):
+            return False
+        if is_general and not still_open:
+            _remembered.put(name, True, _ENTRY_BYTES)
+    return not still_open
 
 
 def known_elements(source: Source) -> np.ndarray | None:

@@ -87,8 +87,8 @@ def _may_be_known(nodes: Sequence[Node]) -> set[int]:
     return with_data | with_range
 
 
-def track_bundle(native: Any, bundle: Bundle, integers: Iterable[int]) -> None:
-    """The same for a compiled graph, which has these `integers` among its results."""
+def tracked_in(bundle: Bundle, integers: Iterable[int]) -> tuple[TrackedBundle, bool]:
+    """For one that has these `integers` among its results. Also whether any of them is known."""
     known = _may_be_known(bundle.nodes)
     wanted = known.intersection(integers)
     has_range, nodes = bool(wanted), []
@@ -96,5 +96,10 @@ def track_bundle(native: Any, bundle: Bundle, integers: Iterable[int]) -> None:
         if (is_needed := not wanted.isdisjoint(node.values)) or node.plan.checked:
             nodes.append((node, is_needed))
             wanted |= known.intersection(node.operands)
-    tracked = TrackedBundle(bundle, nodes[::-1])
+    return TrackedBundle(bundle, nodes[::-1]), has_range
+
+
+def track_bundle(native: Any, bundle: Bundle, integers: Iterable[int]) -> None:
+    """`track_plan` for a compiled graph."""
+    tracked, has_range = tracked_in(bundle, integers)
     native.track(tracked, bundle.checking(()).id, False, False, has_range)

@@ -15,8 +15,8 @@
 
 #include <span>
 
-#include "cpu_attention.h"
-#include "cpu_products.h"
+#include "attention.h"
+#include "products.h"
 
 // Not every build of torch has these.
 namespace at::native {
