@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -11,10 +11,13 @@ from jax import Array, lax
 
 from deferfuse import config
 from deferfuse.compat import jax_internals
+from deferfuse.graph.plan import Plan
 
 Options = Mapping[str, bool | int | str]
 
 _SLACK_BYTES = 2**22
+# Work that takes the device this many seconds is worth starting while the host still records it.
+WORTH_OVERLAP = 1e-3
 
 
 class Backend:
@@ -53,7 +56,18 @@ class Backend:
     # JAX's name for the cores that a pinned stream's ops are kept on.
     cores: ClassVar[Mapping[str, str]] = {}
 
+    # Round figures for estimates: FLOPs and bytes in a second, and the least that an op takes.
+    flop_rate: ClassVar[float] = 4e14
+    byte_rate: ClassVar[float] = 2e12
+    op_seconds: ClassVar[float] = 2e-6
+
     _supplied = 0
+
+    def seconds_for(self, plans: Iterable[Plan]) -> float:
+        """Roughly how long the device takes over these."""
+        flop_rate, byte_rate, least = self.flop_rate, self.byte_rate, self.op_seconds
+        works = [plan.work for plan in plans]
+        return sum([max(least, flops / flop_rate, size / byte_rate) for flops, size in works])
 
     @property
     def rounds_products(self) -> bool:

@@ -18,6 +18,7 @@ class Cue(enum.IntEnum):
     FULL = 5  # the pending ops keep too much memory alive
     BUNDLE = 6  # a compiled graph follows another
     LEFTOVERS = 7  # a forward pass begins, and small results from before its batch are pending
+    BEGUN = 8  # the policy asked to hear of the next op
 
 
 class Reason(enum.Enum):
@@ -26,7 +27,7 @@ class Reason(enum.Enum):
     READ = "read", True, "the host read a value"
     SYNCHRONIZE = "synchronize", True, "synchronize was called"
     OPTIMIZER_STEP = "optimizer step", False, "an optimizer step ended"
-    BACKWARD = "backward", True, "a large backward pass ended"
+    BACKWARD = "backward", False, "a large backward pass ended"
     CHECK = "check", True, "the host waited for this line's check, which only the device can make"
     TRAINING_STEP = "training step", False, "a forward pass began after a backward pass"
     LEFTOVERS = "leftovers", False, "a few small results were left from before a training step"

@@ -278,6 +278,15 @@ class Plan:
         return sum([each.nbytes for each in self.result_types])
 
     @cached_property
+    def work(self) -> tuple[float, int]:
+        """Roughly its FLOPs, and the bytes that it moves. It goes by whole storages."""
+        if not self.multiplies:
+            return 0, self.result_bytes
+        # The three matrices of a product have each of its three sizes twice.
+        largest = sorted([each.size for each in self.storages])[-3:]
+        return 2 * math.sqrt(math.prod(largest)), sum([each.nbytes for each in self.storages])
+
+    @cached_property
     def _runs(self) -> list[list[Sizes]]:
         runs: list[list[Sizes]] = []
 

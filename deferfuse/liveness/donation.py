@@ -17,6 +17,8 @@ from deferfuse.liveness.analysis import ancestors_in, needed_nodes
 SMALL_BYTES = 2**20
 # A launch that needs no more can be made sure of its memory beforehand.
 _LIGHT_BYTES = 2**23
+# Beside the weights that a launch reads, state that is this many times smaller is cheap to copy.
+_LITTLE_STATE = 32
 # A region that goes back and forth more often, as over a decoder's cache, runs whole.
 _MOST_STAGES = 6
 
@@ -52,19 +54,37 @@ def _state_of(nodes: Sequence[Node], graph: Graph, ancestors: dict[int, int]) ->
     return state
 
 
-def safe_donors(graph: Graph) -> set[int]:
-    """The inputs that a launch of the whole graph may overwrite."""
+def _read_bytes(nodes: Sequence[Node]) -> int:
+    reads = (
+        (operand, node.plan.storages[storage])
+        for node in nodes
+        for operand, storage in zip(node.operands, node.plan.reads, strict=True)
+    )
+    return sum({operand: kind.nbytes for operand, kind in reads if operand < 0}.values())
+
+
+def safe_donors(graph: Graph, is_worth_overlap: bool = False) -> set[int]:
+    """The inputs that a launch of the whole graph may overwrite.
+
+    Only a launch that overwrites none can start ahead, which is worth a copy of a little state.
+    """
     if not graph.consumed:
         return set()
     nodes = needed_nodes(graph.nodes, graph.live)
     ancestors = ancestors_in(nodes)
-    if is_light(nodes, graph.live):
+    state = _state_of(nodes, graph, ancestors)
+    is_light_work = is_light(nodes, graph.live)
+    if is_light_work and not (
+        is_worth_overlap
+        and any(node.plan.multiplies for node in nodes)
+        and sum(state.values()) <= max(SMALL_BYTES, _read_bytes(nodes) // _LITTLE_STATE)
+    ):
         donors = set(graph.consumed)
     else:
-        state = _state_of(nodes, graph, ancestors)
         made = sum(size for node in nodes for size in _new_bytes(node, ancestors).values())
         # Only state that dwarfs the work, such as a decoder's cache, is too costly to copy.
-        donors = set(state) if sum(state.values()) > max(SMALL_BYTES, made) else set()
+        is_costly = not is_light_work and sum(state.values()) > max(SMALL_BYTES, made)
+        donors = set(state) if is_costly else set()
         given_up = (node.operands for node in nodes if node.plan.reuses_operands)
         donors.update(graph.consumed.intersection(chain.from_iterable(given_up)))
     # If a check of the device's fails, each update from there on leaves the old value in place.

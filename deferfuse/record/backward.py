@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from deferfuse.backends.pjrt import client
 from deferfuse.cache.probation import Sightings
 from deferfuse.compat.torch_internals import is_autograd_observed
 from deferfuse.counters import counters
@@ -137,13 +138,14 @@ class _Lesson:
             value, word, offset, _ = node.end
             ends.append((len(template), word, offset, value))
         shifts = self._offsets(nodes, all_offsets[offsets:])
+        seconds = client.planning_backend().seconds_for([node.plan for node in nodes])
         # As a bundle, it keeps its plans known.
         known_plans[self._key] = Bundle(self._key, nodes, 0)
         checked = [replace(node, plan=node.plan.with_checks or node.plan) for node in nodes]
         checks, _ = tracked_in(Bundle(self._key, checked, 0), ())
         reads = {FIRST_INPUT - each for node, _ in checks.nodes for each in node.operands}
         return _Replay(
-            native.shim.Replay(template, tokens, own_numbers, ends, shifts, *results, made),
+            native.shim.Replay(template, tokens, own_numbers, ends, shifts, *results, made, seconds),
             own_numbers,
             checks,
             [tensor for tensor in reads if tensor >= 0],

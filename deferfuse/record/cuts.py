@@ -6,15 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
+from deferfuse.backends.base import WORTH_OVERLAP
 from deferfuse.compat.untraced import untraced
+from deferfuse.graph.arrays import Sizes
 from deferfuse.graph.cuts import FIRST_CHECKPOINT, Cue, Reason
 from deferfuse.graph.region import WORD
 from deferfuse.record import loops
 from deferfuse.record.loops import LAUNCH_WORTH, LONGEST_PERIOD, LONGEST_REGION, PATIENT_LENGTH
 from deferfuse.record.tape import Tape
+from deferfuse.runtime.ahead.forecast import Forecast
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.journal import journal
-from deferfuse.runtime.runtime import runtime
+from deferfuse.runtime.runtime import TakeRegion, runtime
 
 # Pending ops keep the batches that they read alive. This many uploaded bytes end a region.
 MOST_HELD_BYTES = 2**30
@@ -39,6 +42,8 @@ class CutPolicy:
         self._tape, self._take, self._around = tape, tape.cut, around
         tape.most_held_bytes = MOST_HELD_BYTES
         self.inbox = Inbox()
+        # A block's launch reads the user's memory, which may change until the cut.
+        self._forecast = Forecast() if around is None else None
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None
@@ -64,8 +69,20 @@ class CutPolicy:
         self.cut_if_due()
         self._tape.hold(size)
         recorded, pending = self._tape.counts()
+        self._tape.upload_count += pending > 0
         if pending and self._tape.keeps_at_most(_LEFTOVER_BYTES):
             self._tape.has_leftovers, self._leftovers_end = True, recorded
+
+    def after_upload(self, identity: int, shape: Sizes) -> None:
+        if self._forecast is not None:
+            self._forecast.note_upload(identity, shape)
+            if self._forecast.is_waiting and not self._tape.cues_next_op:
+                runtime.launch_ahead(self._forecast, self._tape.collect)
+
+    def _submit(self, take: TakeRegion, reason: Reason, wait: bool) -> None:
+        runtime.submit(take, self.inbox, reason, wait, forecast := self._forecast)
+        # The program may be at its end, so no guess is made until it records another op.
+        self._tape.cues_next_op = forecast is not None and forecast.is_waiting
 
     def keep_whole(self) -> None:
         """Look for no loop until the next cut, however long the region grows."""
@@ -95,7 +112,7 @@ class CutPolicy:
             self._open_check = None
         reason, self._step_end = Reason.OPTIMIZER_STEP if self._is_due() else reason, -1
         if self._around is None:
-            runtime.submit(self._take, self.inbox, reason, wait)
+            self._submit(self._take, reason, wait)
         else:
             self._around(partial(runtime.submit, self._take, self.inbox, reason))
 
@@ -107,7 +124,7 @@ class CutPolicy:
             with self._examining:
                 return cut(*arguments, place)
 
-        runtime.submit(take, self.inbox, reason, reason.waits if wait is None else wait)
+        self._submit(take, reason, reason.waits if wait is None else wait)
 
     def raise_fault(self, otherwise: Fault | None = None, at_call: bool = False) -> NoReturn:
         """Raise the first fault in the inbox. What has been recorded since must not take effect."""
@@ -119,12 +136,15 @@ class CutPolicy:
         raise fault.at_call() if at_call else fault.later()
 
     def end_backward(self) -> None:
-        """If a large step does not fit, that is raised before a scaler or an optimizer moves on."""
+        """If a large step does not fit, that is raised before a scaler or an optimizer moves on.
+        A long one is cut too, since the optimizer's part cannot be launched ahead."""
         if self._tape.made_bytes >= LARGE_STEP_BYTES:
             self.cut(Reason.BACKWARD)
             runtime.confirm(self.inbox, only_new=True)
             if self.inbox.is_urgent:
                 self.raise_fault()
+        elif self._forecast is not None and self._tape.seconds >= WORTH_OVERLAP:
+            self.cut(Reason.BACKWARD)
 
     def expect_check(self, line: str, overwrites: bool) -> None:
         """The next op has a check that only the device can make. If it also overwrites a tensor,
@@ -171,8 +191,13 @@ class CutPolicy:
     @untraced
     def answer(self, cue: int, graph: int, in_autograd: bool) -> None:
         """The tape calls this before an op, which is the compiled `graph` unless that is -1."""
-        if self.cut_if_due():
-            return
+        if not self.cut_if_due():
+            self._cut_on(cue, graph, in_autograd)
+        if self._tape.cues_next_op and self._forecast is not None:
+            self._tape.cues_next_op = False
+            runtime.launch_ahead(self._forecast, self._tape.collect)
+
+    def _cut_on(self, cue: int, graph: int, in_autograd: bool) -> None:
         if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:
             self.cut(reason)
         elif cue == Cue.LEFTOVERS:
@@ -183,7 +208,7 @@ class CutPolicy:
             self._cut_and_expect(Reason.REPEAT, self._group)
         elif cue == Cue.ARRIVED:
             self._cut_long(Reason.REPEAT)
-        elif cue != Cue.BUNDLE:
+        elif cue in _CUTS_AT_ONCE:
             self.cut(_CUTS_AT_ONCE[Cue(cue)])
 
     def _cut_and_expect(self, reason: Reason, tokens: bytes) -> None:
@@ -193,10 +218,14 @@ class CutPolicy:
     def _before_graph(self, graph: int, in_autograd: bool) -> Reason | None:
         graphs, ops, weight = self._tape.bundles()
         # Under autograd, a graph that comes again is likely a layer of a step that ends by itself.
-        fullness = ops / PATIENT_LENGTH if in_autograd else weight / LAUNCH_WORTH
+        deepest = loops.longest_step(self._weights(), len(graphs)) * in_autograd
+        fullness = ops / max(PATIENT_LENGTH, deepest) if in_autograd else weight / LAUNCH_WORTH
         if loops.closes_round(graph, graphs, fullness):
             return Reason.REPEAT
-        return Reason.LENGTH if ops >= LONGEST_REGION else None
+        return Reason.LENGTH if ops >= max(LONGEST_REGION, deepest) else None
+
+    def _weights(self) -> int:
+        return max(0, self._tape.input_count - self._tape.upload_count)
 
     def _examine(self) -> None:
         with self._examining:
@@ -205,13 +234,13 @@ class CutPolicy:
             # Another thread may have cut the region since the cue.
             if count < FIRST_CHECKPOINT:
                 return
-            decision = loops.decide(tokens, lambda: self._tape.peek([])[0])
+            decision = loops.decide(tokens, self._weights(), lambda: self._tape.peek([])[0])
         self._group = decision.group
         if decision.lead:
             self._tape.follow(decision.lead, FIRST_CHECKPOINT)
         elif decision.group:
             self._cut_and_expect(Reason.REPEAT, decision.group)
-        elif count >= LONGEST_REGION:
+        elif not decision.checkpoint:
             self._cut_long(Reason.LENGTH)
         else:
             self._tape.follow(b"", decision.checkpoint)

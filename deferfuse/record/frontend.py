@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deferfuse import config
+from deferfuse.backends.pjrt import client
 from deferfuse.compat.torch_internals import without_function_overrides
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import decode_nodes
@@ -34,6 +35,7 @@ def _for_the_shim(made: CallPlan) -> Any:
     answer = native.shim.Plan(
         plan.id, plan.reads, *parts, plan.random, made.repeatable and _fast_path()
     )
+    answer.seconds = client.planning_backend().seconds_for([plan])
     track_plan(answer, plan)
     return answer
 

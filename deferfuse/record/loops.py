@@ -18,8 +18,9 @@ from deferfuse.runtime.plans import known_plans
 LAUNCH_WORTH = 1024
 # A stack of layers, or a loop under autograd, is probably part of a step that will end by itself.
 PATIENT_LENGTH = 2048
-# No region is longer. Compile time grows faster than length.
-LONGEST_REGION = 8192
+# Compile time grows faster than length. Only a deep model's step may be longer, and it stays whole.
+LONGEST_REGION, _LONGEST_STEP = 8192, 32768
+_OPS_PER_WEIGHT, _WEIGHTS_PER_LAYER = 64, 3
 LONGEST_PERIOD = 65536
 
 # For each token, its op or the ops of its bundle.
@@ -28,7 +29,8 @@ Entries = Sequence[Sequence[Node]]
 
 @dataclass(frozen=True)
 class Decision:
-    """Either look again at `checkpoint`, or cut after the tokens `lead` and after each `group`."""
+    """Either look again at `checkpoint`, or cut after the tokens `lead` and after each `group`.
+    With none of these, the region is too long."""
 
     checkpoint: int = 0
     lead: bytes = b""
@@ -78,17 +80,24 @@ def _is_stack(before: Sequence[Node], last: Sequence[Node]) -> bool:
     return len(new) > max(1, len(last) // 16)
 
 
-def _decide(data: bytes, program: Sequence[int]) -> Decision | None:
-    """None is to look again later, for a reason that neither the ops nor their sizes change."""
+def longest_step(weights: int, rounds: int = 0) -> int:
+    """How long a model's pass may grow, or 0 if it has too few weights for these to be layers."""
+    is_deep = weights >= _WEIGHTS_PER_LAYER * rounds
+    return min(_OPS_PER_WEIGHT * weights, _LONGEST_STEP) * is_deep
+
+
+def _decide(data: bytes, program: Sequence[int], weights: int) -> Decision | int:
+    """A length is to look again until then, for a reason that the ops' sizes do not change."""
     tokens, length = unpack(data), len(data) // WORD
     period = period_of_tail(tokens)
     if period is None:
-        return None
+        return max(LONGEST_REGION, longest_step(weights) * (tokens[-1] & 1))
     entries = decode_entries(program, length, known_plans)
     last = _nodes(entries[-period:])
     if any(token & 1 for token in tokens[-period:]) or _is_stack(_nodes(entries[:-period]), last):
-        if length < PATIENT_LENGTH:
-            return None
+        deepest = longest_step(weights, length // period) * any(n.plan.multiplies for n in last)
+        if length < max(PATIENT_LENGTH, deepest):
+            return max(LONGEST_REGION, deepest)
         rounds = max(1, PATIENT_LENGTH // period)
     else:
         rounds = -(-LAUNCH_WORTH // sum(node.plan.weight for node in last))
@@ -106,8 +115,8 @@ def _decide(data: bytes, program: Sequence[int]) -> Decision | None:
     return Decision(lead=lead, group=(rest + lead) * rounds)
 
 
-_decisions: Probation[bytes, Decision] = Probation(16 * 2**20, 2**19)
-_undecided: RecentlyUsed[int, bool] = RecentlyUsed(1024)  # by outline
+_decisions: Probation[tuple[bytes, int], Decision] = Probation(16 * 2**20, 2**19)
+_undecided: RecentlyUsed[tuple[int, int], int] = RecentlyUsed(1024)  # by outline
 
 
 def _outline(tokens: Sequence[int], program: Sequence[int]) -> int:
@@ -119,13 +128,15 @@ def _outline(tokens: Sequence[int], program: Sequence[int]) -> int:
     return hash((equals, *[token & 1 for token in firsts], pack(wiring)))
 
 
-def decide(tokens: bytes, program: Callable[[], Sequence[int]]) -> Decision:
-    if (decision := _decisions.get(tokens)) is None:
-        outline = _outline(unpack(tokens), words := program())
-        if _undecided.get(outline) or (decision := _decide(tokens, words)) is None:
-            _undecided.put(outline, True)
-            decision = Decision(checkpoint=min(len(tokens) // WORD * 3 // 2, LONGEST_REGION))
-        _decisions.put(tokens, decision, len(tokens))
+def decide(tokens: bytes, weights: int, program: Callable[[], Sequence[int]]) -> Decision:
+    """`weights` counts the region's inputs that were there when it began."""
+    if (decision := _decisions.get((tokens, weights))) is None:
+        outline, length = _outline(unpack(tokens), words := program()), len(tokens) // WORD
+        found = _undecided.get((outline, weights)) or _decide(tokens, words, weights)
+        if isinstance(found, int):
+            _undecided.put((outline, weights), found)
+            found = Decision(checkpoint=min(length * 3 // 2, found) * (length < found))
+        _decisions.put((tokens, weights), decision := found, len(tokens))
     return decision
 
 

@@ -13,6 +13,10 @@ class Tape(Protocol):
     frontend: Any  # asked for plans and cuts. The tape does not keep it alive
     most_held_bytes: int
     made_bytes: int  # of the tensors that the pending ops make
+    input_count: int
+    upload_count: int  # while ops were pending, as counted by the policy. A cut clears it
+    seconds: float  # that the device is expected to take over them
+    cues_next_op: bool
     has_leftovers: bool  # until the next cut: cue when a forward pass begins
     # Whether a check was left to the device. Until that is cleared, the tape calls
     # `CutPolicy.wait_for_checks` before a write in place.

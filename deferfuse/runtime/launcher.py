@@ -1,5 +1,6 @@
 """The one piece of code that hands work to the device."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from deferfuse.runtime.compiling.building import Compiled
 from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.launch_spans import launch_span
-from deferfuse.runtime.launches import Launch
+from deferfuse.runtime.launches import Guess, Launch
 from deferfuse.runtime.meter import NOTHING, Footprint
 from deferfuse.runtime.plans import line_text
 from deferfuse.runtime.recipes import Recipe
@@ -28,6 +29,8 @@ _MOST_IN_FLIGHT = 2
 # Asking about memory costs as much as a small launch.
 _LARGE_BYTES = 2**24
 _MOST_SPARE_BYTES = 2**31
+# A guess takes its memory early, and must leave some for what the program does until its cut.
+_ROOM_TO_GUESS = 1.25
 
 Observer = Callable[[Region, Recipe], None]
 Wait = Callable[[], object]
@@ -48,6 +51,8 @@ class Launcher:
         self._sound = 0  # every value below this id is known to be complete, or to have failed
         self._may_have_failed = False  # since then, a launch that may fail late has been started
         self._promised = 0  # since then, the bytes of large launches that may not have them yet
+        self._ahead: Guess | None = None  # that has been started, and holds memory
+        self._ahead_flags: list[Buffer] = []  # of the last one, which no value may be waiting for
         self.use(Backend())  # until the platform is open
 
     def use(self, backend: Backend) -> None:
@@ -66,18 +71,18 @@ class Launcher:
         if region.loans:
             values.borrow(region)
         if compiled is None or recipe is None:
+            self.drop_guess()
             launch.is_started = True
             return None
         table, first = values.buffers, region.first
-        ids = (
-            region.inputs if recipe.inputs is None else [region.inputs[at] for at in recipe.inputs]
-        )
+        ids = region.inputs if recipe.inputs is None else recipe.inputs_of(region)
         # Strict mode comes here for each op, and for most there is nothing to see to.
         is_routine = recipe.is_routine and not (
             self._may_have_failed
             or self._is_short[0]
             or self.in_flight
             or self.observer
+            or self._ahead
             or values.failed
             or values.true_shapes
             or region.overwritten
@@ -87,21 +92,48 @@ class Launcher:
         if first + recipe.places[0] not in table:
             if not is_routine and (wait := self._clear_way(launch, recipe, compiled, ids)):
                 return wait
-            arguments = [*map(table.__getitem__, ids)]
-            if recipe.has_vectors:
-                arguments += recipe.vectors(region)
             results = count(first) if recipe.is_dense else map(first.__add__, recipe.places)
-            if spans.enabled:
-                with launch_span(region, recipe):
-                    compiled.executable.launch(arguments, results, table)
+            if self._ahead is not None:
+                table.update(zip(results, self._ahead.results.values(), strict=False))
             else:
-                compiled.executable.launch(arguments, results, table)
+                arguments = [*map(table.__getitem__, ids)]
+                if recipe.has_vectors:
+                    arguments += recipe.vectors(region.numbers + recipe.places_of(region))
+                if spans.enabled:
+                    with launch_span(region, recipe):
+                        compiled.executable.launch(arguments, results, table)
+                else:
+                    compiled.executable.launch(arguments, results, table)
             counters.launches += 1
         if not is_routine:
+            self.drop_guess()
             self._follow(launch, recipe, compiled)
         values.meter.launched(region, recipe.footprint)
         launch.is_started = True
         return None
+
+    def start_ahead(self, guess: Guess) -> None:
+        """Start a guess if nothing can come of that but a loss of time. All before it has started."""
+        recipe, compiled, values = guess.recipe, guess.compiled, self._values
+        if compiled is None or not compiled.executable.has_run or self.observer or spans.enabled:
+            return
+        self.drop_guess()
+        needs = compiled.executable.needs
+        if self._backend.fails_late and not self._is_sure(recipe, compiled):
+            return
+        if needs >= _LARGE_BYTES and needs * _ROOM_TO_GUESS > client.free_memory():
+            return
+        with contextlib.suppress(DeviceError, MemoryError):
+            if (arguments := values.arguments_for(recipe, guess.inputs)) is not None:
+                arguments += recipe.vectors(guess.words)
+                compiled.executable.launch(arguments, count(), guess.results)
+                self._ahead, self._ahead_flags = guess, [guess.results[len(guess.results) - 1]]
+                values.meter.expect(recipe.footprint)
+
+    def drop_guess(self) -> None:
+        if self._ahead is not None:
+            guess, self._ahead = self._ahead, None
+            guess.results.clear()
 
     def _is_small(self, recipe: Recipe, compiled: Compiled) -> bool:
         return compiled.executable.needs <= self._backend.sure_bytes and not recipe.workspace
@@ -117,6 +149,10 @@ class Launcher:
     ) -> Wait | None:
         """Do all that must come before the launch, or return what to wait for first."""
         region, values, needs = launch.region, self._values, compiled.executable.needs
+        if self._ahead is not launch.guess:
+            self.drop_guess()
+        elif self._ahead is not None:
+            needs = 0
         replaces = recipe.writes and (region.consumed or region.overwritten)
         if self.in_flight and (wait := self._limit_in_flight(launch.inbox)):
             return wait
@@ -167,7 +203,8 @@ class Launcher:
 
     def _pad(self, launch: Launch, recipe: Recipe, compiled: Compiled) -> None:
         values, region = self._values, launch.region
-        values.refit(region, recipe, may_compile=not self._pool.forbidden)
+        if self._ahead is None:
+            values.refit(region, recipe, may_compile=not self._pool.forbidden)
         if recipe.padding is not None:
             shapes = recipe.padding.true_shapes.items()
             values.true_shapes.update((region.first + place, shape) for place, shape in shapes)
@@ -190,7 +227,8 @@ class Launcher:
         is_lone, is_sure = len(recipe.program.nodes) == 1, self._is_sure(recipe, compiled)
         if recipe.footprint is NOTHING:
             made = {place: table[region.first + place] for place in recipe.places}
-            recipe.footprint = Footprint.measure(executable, made, recipe.transient)
+            sizes = [*map(self._values.meter.sizes.get, recipe.inputs_of(region))]
+            recipe.footprint = Footprint.measure(executable, sizes, made, recipe.transient)
         last = table[region.first + recipe.places[-1]]
         may_fail = self._backend.fails_late and not is_sure
         # A lone op that only makes a new value can take nothing else with it.
@@ -251,6 +289,8 @@ class Launcher:
     def finish_device(self, inbox: Inbox, position: int, first: int = 0) -> Wait | None:
         """See what has become of all the launches so far. The next one has this `position`, and
         if it is a piece, this `first` id."""
+        if not all(map(buffers.is_ready, self._ahead_flags)):
+            return partial(buffers.wait_for, self._ahead_flags)
         for identity, buffer in self.recent():
             try:
                 if buffer.is_deleted():

@@ -29,6 +29,29 @@ class Collective(Protocol):
         """These ops will never be launched."""
 
 
+class Guess:
+    """A launch that no cut has asked for yet."""
+
+    def __init__(self, recipe: Recipe, inputs: list[int], words: bytes) -> None:
+        self.recipe, self.inputs, self.words = recipe, inputs, words
+        self.compiled: Compiled | None = None
+        self.results: dict[int, Buffer] = {}  # in their order, once it has started
+        self.is_open = True  # until the next cut
+
+    def is_of(self, launch: "Launch") -> bool:
+        """Whether it gives the same executable the same inputs and the same numbers."""
+        recipe, region = launch.recipe, launch.region
+        if recipe is None or recipe.key != self.recipe.key:
+            return False
+        if list(recipe.inputs_of(region)) != self.inputs:
+            return False
+        words = region.numbers + recipe.places_of(region)
+        if recipe is self.recipe and words == self.words:
+            return True
+        pairs = zip(recipe.packed(words), self.recipe.packed(self.words), strict=True)
+        return all(own.tobytes() == guessed.tobytes() for own, guessed in pairs)
+
+
 class Launch:
     """It is *prepared* once it has its executable, and *started* once the device has that."""
 
@@ -42,6 +65,7 @@ class Launch:
     has_stalled = False  # such an error has been raised, and has left it in the queue
     is_shared = False  # its region has a collective, and so other ranks launch it too
     spares: Iterable[tuple[int, np.ndarray]] = ()  # see `Launcher._copy_donated`
+    guess: Guess | None = None  # that turned out to be this launch
     piece: Piece | None = None  # a division ends with a launch that has none
 
     def __init__(
@@ -61,6 +85,10 @@ class Launch:
         # If the next launch must wait to see that this one has succeeded: a result to wait for.
         self.signal: Buffer | None = None
         self.division: Division | None = None
+
+    @property
+    def is_quick(self) -> bool:
+        return self.is_started or self.recipe is None or self.recipe.is_quick
 
     @property
     def goes_on_after_failure(self) -> bool:

@@ -16,23 +16,28 @@ from deferfuse.graph.region import Region
 class Footprint:
     """What each launch of one recipe takes."""
 
+    inputs: list[int | None]  # the bytes of each
     results: list[tuple[int, int]]  # the place and the bytes of each result that is kept
     kept: int
     working: int  # all its results and temporaries, less the inputs that it reuses
 
     @classmethod
     def measure(
-        cls, executable: Executable, results: Mapping[int, Buffer], transient: Iterable[int]
+        cls,
+        executable: Executable,
+        inputs: list[int | None],
+        results: Mapping[int, Buffer],
+        transient: Iterable[int],
     ) -> "Footprint":
         """`results` are those of one launch, by place."""
         sizes = {place: size_of(buffer) for place, buffer in results.items()}
         working = sum(sizes.values()) + executable.working_bytes
         for place in transient:
             sizes.pop(place, None)
-        return cls(list(sizes.items()), sum(sizes.values()), working)
+        return cls(inputs, list(sizes.items()), sum(sizes.values()), working)
 
 
-NOTHING = Footprint([], 0, 0)
+NOTHING = Footprint([], [], 0, 0)
 
 
 def size_of(buffer: Buffer) -> int:
@@ -67,6 +72,10 @@ class Meter:
             sizes[region.first + place] = size
         self.used = used + footprint.kept
         self.allocated += footprint.kept
+
+    def expect(self, footprint: Footprint) -> None:
+        """For a launch whose results are no values yet."""
+        self.peak = max(self.peak, self.used + footprint.working)
 
     def add(self, identity: int, buffer: Buffer) -> None:
         size = size_of(buffer)

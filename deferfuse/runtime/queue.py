@@ -1,17 +1,18 @@
 """The one ordered queue of launches. One leaves it only once it is known to be safe, so that no
 error or Ctrl-C can lose it.
 
-A thread that needs a launch works through the queue itself. If it need not wait, it launches what
-is ready and leaves the rest to a helper thread.
+The launch thread works through it. A thread that needs a launch at once, or has only a quick one,
+does that work itself, which is quicker than waking another.
 """
 
 import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import islice, takewhile
+from queue import SimpleQueue
 
 from torch.distributed import DistBackendError
 
@@ -22,7 +23,7 @@ from deferfuse.errors import CompileError
 from deferfuse.graph.region import FLAGS
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.launcher import Launcher, MissingInput, Wait
-from deferfuse.runtime.launches import Collective, Launch, launches_of
+from deferfuse.runtime.launches import Collective, Guess, Launch, launches_of
 from deferfuse.runtime.pieces import Division
 from deferfuse.runtime.recipes import Recipe
 from deferfuse.runtime.recovery import Recovery
@@ -42,8 +43,12 @@ class LaunchQueue:
         self.turn = threading.RLock()
         self._values, self._scheduler, self._launcher = values, scheduler, launcher
         self._one_handshake = threading.RLock()
-        self._has_work = threading.Event()
-        self._helper: threading.Thread | None = None
+        # Values to free, each once the launches up to a position have left.
+        self.unneeded: deque[tuple[int, Collection[int]]] = deque()
+        self.is_busy = False  # the launch thread is at work, and may keep the turn for long
+        self._calls: SimpleQueue[Guess | None] = SimpleQueue()
+        self._readers: list[None] = []  # one for each thread to which the launch thread gives way
+        self._thread: threading.Thread | None = None
 
     def launch_through(self, position: float, confirms: bool = False) -> None:
         """Start the launches up to a position. With `confirms`, also wait to see any of them
@@ -55,24 +60,42 @@ class LaunchQueue:
             with spans.span("wait"):
                 wait()
 
+    def launch_for_read(self, position: int) -> None:
+        """See the launches up to a position succeed, and leave the rest to the launch thread."""
+        readers = self._readers
+        try:
+            readers += [None]
+            self.launch_through(position, confirms=True)
+        finally:
+            del readers[-1:]
+        if self.launches:
+            self.wake()
+
     def launch_without_waiting(self) -> None:
         """Unless the host is too far ahead, or other ranks may be waiting for a collective."""
         queued = self.launches.copy()
         shared = [each.position for each in queued if each.is_shared]
         if due := shared + sorted({each.position for each in queued})[:-MOST_QUEUED]:
             self.launch_through(max(due))
-        self.launch_what_is_ready()
+        if not self.is_busy and all(each.is_quick for each in queued):
+            self.launch_what_is_ready()
+        else:
+            self.wake()
 
     def launch_what_is_ready(self, confirms: bool = False) -> None:
         with self.turn:
             wait = self._advance(math.inf, confirms)
         if wait is not None:
-            self._has_work.set()
-            if self._helper is None:
-                self._helper = threading.Thread(target=self._help, name="deferfuse-launch")
-                self._helper.daemon = True
-                with contextlib.suppress(RuntimeError):  # the interpreter is ending
-                    self._helper.start()
+            self.wake()
+
+    def wake(self, guess: Guess | None = None) -> None:
+        """Have the launch thread start what is queued, and then the guess."""
+        self._calls.put(guess)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="deferfuse-launch")
+            self._thread.daemon = True
+            with contextlib.suppress(RuntimeError):  # the interpreter is ending
+                self._thread.start()
 
     def poll(self) -> None:
         """Launch what is ready, and raise any error that holds up the queue."""
@@ -81,26 +104,46 @@ class LaunchQueue:
                 self.launch_through(launch.position)
         self.launch_what_is_ready()
 
+    def free_unneeded(self) -> None:
+        """The caller has the turn."""
+        launches, unneeded = self.launches, self.unneeded
+        while unneeded and not (launches and launches[0].position <= unneeded[0][0]):
+            self._values.release(unneeded[0][1])
+            unneeded.popleft()
+
     def retire_finished(self) -> None:
         """Take a launch that the device has finished off the queue. The caller has the turn."""
         signal = self.launches[0].signal if len(self.launches) == 1 else None
         if signal is not None and signal.is_ready():
             self.launch_what_is_ready(confirms=True)
 
-    def _help(self) -> None:
-        while self._has_work.wait():
-            self._has_work.clear()
+    def _serve(self) -> None:
+        while True:
+            guess = self._calls.get()
+            self.is_busy = True
             # An error that stays in the queue is for the next thread that waits.
             with contextlib.suppress(Exception):
-                # A collective is for the thread that cut it, which waits for it in any case.
-                alone = takewhile(lambda each: not each.is_shared, self.launches.copy())
-                self.launch_through(max((each.position for each in alone), default=0))
+                self._launch_queued(guess)
+            self.is_busy, guess = False, None
+
+    def _launch_queued(self, guess: Guess | None) -> None:
+        # A collective is for the thread that cut it, which waits for it in any case.
+        alone = takewhile(lambda each: not each.is_shared, self.launches.copy())
+        for position in dict.fromkeys([each.position for each in alone]):
+            if self._readers and guess is None:
+                return
+            self.launch_through(position, confirms=guess is not None)
+        with self.turn:
+            self.free_unneeded()
+            if guess is not None and guess.is_open and not self.launches:
+                self._launcher.start_ahead(guess)
 
     def wait_for_device(self, inbox: Inbox) -> None:
         """Wait until the device has done all that has been started."""
+        newest = next(self._values.ids)
         while True:
             with self.turn:
-                head = self.launches[0].position if self.launches else next(self._values.ids)
+                head = self.launches[0].position if self.launches else newest
                 wait = self._launcher.finish_device(inbox, head)
             if wait is None:
                 return
@@ -121,6 +164,8 @@ class LaunchQueue:
                         if (wait := self._prepare(launch)) is None:
                             continue
                         return wait
+                    if self.unneeded:
+                        self.free_unneeded()
                     if (wait := launcher.start(launch)) is not None:
                         return wait
                 if (signal := launch.signal) is not None:
@@ -184,6 +229,7 @@ class LaunchQueue:
         values, recipe, region = self._values, launch.recipe, launch.region
         for identity, array in launch.spares:
             values.store(identity, buffers.upload(array))
+        self._launcher.drop_guess()
         values.release([region.first + place for place in (recipe.places if recipe else ())])
         if isinstance(error, MissingInput):
             fault = next(filter(None, map(values.failed.get, region.inputs)), None)

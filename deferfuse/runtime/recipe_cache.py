@@ -12,7 +12,7 @@ from deferfuse.liveness.analysis import analyze
 from deferfuse.liveness.donation import safe_donors
 from deferfuse.runtime import options
 from deferfuse.runtime.plans import known_plans
-from deferfuse.runtime.recipes import Recipe, window_of
+from deferfuse.runtime.recipes import Recipe, is_worth_overlap, window_of
 from deferfuse.runtime.resizing import Precedent, pattern_of
 from deferfuse.shapes.policy import size_policy
 from deferfuse.shapes.size_models import Padding
@@ -145,7 +145,7 @@ class RecipeCache:
             return self._follow(precedent, plans, region, stale)
         if stale is None:
             graph = decode(region.fingerprint, known_plans)
-            graph.consumed = safe_donors(graph)
+            graph.consumed = safe_donors(graph, is_worth_overlap(graph.nodes))
         else:
             graph = stale.graph
         family = self._family(region, graph, program_length(graph.nodes), stale)

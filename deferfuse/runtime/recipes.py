@@ -1,15 +1,18 @@
 """Recipes: how to launch a region that has been seen before, with no work per node."""
 
+from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
 
+from deferfuse.backends.base import WORTH_OVERLAP
+from deferfuse.backends.pjrt import client
 from deferfuse.backends.pjrt.buffers import Buffer, upload
 from deferfuse.cache.key import CacheKey
 from deferfuse.graph.arrays import View
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import SLIDING, Program
-from deferfuse.graph.region import FIRST_INPUT, FLAGS, Graph, Region
+from deferfuse.graph.region import FIRST_INPUT, FLAGS, Graph, Node, Region
 from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.liveness.analysis import ancestors_in
 from deferfuse.liveness.donation import is_light
@@ -20,6 +23,8 @@ from deferfuse.runtime.meter import NOTHING
 from deferfuse.shapes.size_models import Padding
 
 _MOST_UPLOADS = 32
+# With so few, a short launch costs its caller less than waking another thread would.
+_FEW_BUFFERS = 64
 
 
 def window_of(plan: Plan, view: View) -> Window | None:
@@ -28,6 +33,16 @@ def window_of(plan: Plan, view: View) -> Window | None:
 
 def padded_key(padding: Padding) -> CacheKey:
     return CacheKey(padding.structure, padding.dimensions, options_key())
+
+
+def is_worth_overlap(nodes: Sequence[Node]) -> bool:
+    seconds = client.planning_backend().seconds_for([node.plan for node in nodes])
+    return len(nodes) > 1 and seconds >= WORTH_OVERLAP
+
+
+def _trusts_indices(plan: Plan) -> bool:
+    """A kernel of the user's may stop the chip if it gets indices that were not meant for it."""
+    return plan.reuses_operands and any(plan.storages[at].dtype.kind in "iu" for at in plan.reads)
 
 
 class Recipe:
@@ -66,6 +81,13 @@ class Recipe:
         self.is_lone = (
             len(graph.nodes) == 1 and self.padding is None and not has_items(graph.nodes[0].plan)
         )
+        is_long = is_worth_overlap(program.nodes)
+        self.is_quick = not is_long and len(inputs) + len(self.places) <= _FEW_BUFFERS
+        self.may_run_ahead = (
+            is_long
+            and not (program.donations or program.has_effect)
+            and not any(_trusts_indices(node.plan) for node in program.nodes)
+        )
         self._gathers = [
             (
                 dtype,
@@ -79,6 +101,7 @@ class Recipe:
         self.footprint = NOTHING  # until its first launch
         self.family: object = None  # what the cache knows of its op sequence, which it keeps alive
         self._guard_offsets()
+        self.word_bytes = len(region.numbers + self.places_of(region))
 
     def resized(self, region: Region, padding: Padding) -> "Recipe":
         """For a region with the same pattern and key, which differs only in sizes and offsets."""
@@ -113,19 +136,26 @@ class Recipe:
         positions, units, sizes, last_starts = self._sliding
         return not (words[positions] // units % sizes > last_starts).any()
 
-    def vectors(self, region: Region) -> list[Buffer]:
-        """The region's numbers on the device. They are kept, as an upload costs a launch."""
-        data = region.numbers
-        if self.moves or self.padding is not None:
-            data += region.offsets if self.padding is None else self.padding.words
+    def inputs_of(self, region: Region) -> Sequence[int]:
+        return region.inputs if self.inputs is None else [region.inputs[at] for at in self.inputs]
+
+    def places_of(self, region: Region) -> bytes:
+        """The words that follow the region's numbers."""
+        if self.padding is not None:
+            return self.padding.words
+        return region.offsets if self.moves else b""
+
+    def packed(self, data: bytes) -> list[np.ndarray]:
+        words = np.frombuffer(data, np.int64)
+        return [_pack(words, *gather) for gather in self._gathers]
+
+    def vectors(self, data: bytes) -> list[Buffer]:
+        """A region's words on the device. They are kept, as an upload costs a launch."""
         vectors = self._uploads.get(data)
         if vectors is None:
             if len(self._uploads) >= _MOST_UPLOADS:
                 self._uploads.clear()
-            words = np.frombuffer(data, np.int64)
-            vectors = self._uploads[data] = [
-                upload(_pack(words, *gather)) for gather in self._gathers
-            ]
+            vectors = self._uploads[data] = [*map(upload, self.packed(data))]
         return vectors
 
 

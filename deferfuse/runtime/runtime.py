@@ -18,10 +18,12 @@ from deferfuse.counters import counters
 from deferfuse.graph.cuts import Reason
 from deferfuse.graph.region import ID_BLOCK, Region, words_of
 from deferfuse.runtime import launch_spans, options, progress
+from deferfuse.runtime.ahead.forecast import Forecast
 from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launcher import Launcher, Observer
+from deferfuse.runtime.launches import Launch
 from deferfuse.runtime.meter import MemoryFigures
 from deferfuse.runtime.progress import Mark
 from deferfuse.runtime.queue import MOST_QUEUED, LaunchQueue
@@ -35,6 +37,14 @@ from deferfuse.shapes import refitting
 TakeRegion = Callable[[type[Region], list[Region], int], bool]
 
 
+def _has_run_with_less(launch: Launch) -> bool:
+    if launch.compiled is None:
+        return launch.is_prepared
+    executable = launch.compiled.executable
+    has_started = launch.is_started or (launch.guess is not None and launch.guess.results)
+    return executable.has_run and bool(has_started or executable.needs <= client.free_memory())
+
+
 class Runtime:
     def __init__(self) -> None:
         self._values, self._pool = ValueTable(), Pool()
@@ -42,7 +52,7 @@ class Runtime:
         self._launcher = Launcher(self._values, self._pool)
         self._queue = LaunchQueue(self._values, self._scheduler, self._launcher)
         self._cut: list[Region] = []  # on their way from a tape to the queue
-        self._unreleased: list[int] = []
+        self._last_cut = 0
 
     def start(self, on_failure: Callable[[int], None]) -> None:
         self._pool.configure()
@@ -51,7 +61,14 @@ class Runtime:
 
     # Regions. Only a CutPolicy submits them, and raises what arrives in its inbox.
 
-    def submit(self, take: TakeRegion, inbox: Inbox, reason: Reason, wait: bool = True) -> bool:
+    def submit(
+        self,
+        take: TakeRegion,
+        inbox: Inbox,
+        reason: Reason,
+        wait: bool = True,
+        forecast: Forecast | None = None,
+    ) -> bool:
         """Queue a tape's region and launch it. Without `wait`, the host may outrun the launch.
 
         Returns whether the inbox has an urgent fault.
@@ -60,7 +77,8 @@ class Runtime:
         with self._scheduler.lock:
             if options.chosen or is_deterministic():
                 self._follow_determinism()
-            if take(Region, regions, first := next(self._values.ids)):
+            first = self._last_cut = next(self._values.ids)
+            if take(Region, regions, first):
                 counters.materializations[reason.label] += 1
                 if reason.has_line:
                     journal.note_cut(reason)
@@ -68,6 +86,8 @@ class Runtime:
                     launch_spans.reasons[first] = reason
             while regions:
                 launches = self._scheduler.launches_for(region := regions[0], inbox)
+                if forecast is not None and launches:
+                    forecast.note_cut(launches[0])
                 # No Ctrl-C can come between these two, and a finalizer may have done both.
                 if regions and regions[0] is region:
                     queue.launches += launches
@@ -79,15 +99,24 @@ class Runtime:
             queue.launch_without_waiting()
         return inbox.is_urgent
 
+    def launch_ahead(self, forecast: Forecast, unneeded: Callable[[], Collection[int]]) -> None:
+        """Start the region that is being recorded, if it can be foreseen."""
+        with self._scheduler.lock:
+            if (guess := forecast.guess()) is None:
+                return
+            guess.compiled = self._pool.tier1.get(guess.recipe.key)
+            self._let_go(unneeded)
+        self._queue.wake(guess)
+
     def flush(self) -> None:
         """Launch all that is queued."""
         self._queue.launch_through(math.inf)
 
     def confirm(self, inbox: Inbox, only_new: bool = False) -> None:
         """Wait until the inbox has what its queued launches put there. With `only_new`, trust
-        an executable that has run before."""
+        an executable that has run before, while there is room for it."""
         own = [each for each in self._queue.launches.copy() if each.inbox is inbox]
-        if own and not (only_new and own[-1].compiled and own[-1].compiled.executable.has_run):
+        if own and not (only_new and all(map(_has_run_with_less, own))):
             self._queue.launch_through(own[-1].position, confirms=True)
 
     def synchronize(self, inbox: Inbox) -> None:
@@ -124,11 +153,22 @@ class Runtime:
         """Return the id of a new value that holds a copy of `array`."""
         try:
             buffer = buffers.upload(array, blocks)
-        except DeviceError as error:
-            raise Fault.of(error).at_call() from None
+        except DeviceError:
+            buffer = self._upload_with_more_room(array)
         self._values.store(identity := next(self._values.ids), buffer)
         self._values.refitter.note_upload(identity, array)
         return identity
+
+    def _upload_with_more_room(self, array: np.ndarray) -> buffers.Buffer:
+        """A guess may hold memory, and so may the inputs of queued launches."""
+        self.catch_up()
+        with self._queue.turn:
+            self._launcher.drop_guess()
+            self._queue.free_unneeded()
+        try:
+            return buffers.upload(array)
+        except DeviceError as error:
+            raise Fault.of(error).at_call() from None
 
     def failed_value(self, fault: Fault) -> int:
         """Return the id of a new value that raises when it is used."""
@@ -142,7 +182,7 @@ class Runtime:
         """
         values, region = self._values, identity - identity % ID_BLOCK
         if any(each.position == region for each in self._queue.launches.copy()):
-            self._queue.launch_through(region, confirms=True)
+            self._queue.launch_for_read(region)
         if (buffer := values.buffers.get(identity)) is None:
             return values.failed.get(identity)
         true = values.true_shapes.get(identity)
@@ -170,16 +210,18 @@ class Runtime:
             buffers.prefetch(buffer)
 
     def release(self, take: Callable[[], Collection[int]]) -> None:
-        """Free the values that a tape has let go of, unless a queued region may still read them."""
+        """Free the values that a tape has let go of, once no queued region may read them."""
         queue = self._queue
-        with queue.turn:
-            queue.retire_finished()
-            if not (self._cut or queue.launches):
-                self._unreleased += take()
-                # Another thread may have cut a region in between, and then let go of its input.
-                if not (self._cut or queue.launches):
-                    self._values.release(self._unreleased)
-                    self._unreleased.clear()
+        with self._scheduler.lock:
+            self._let_go(take)
+        if (queue.unneeded or queue.launches) and not queue.is_busy:
+            with queue.turn:
+                queue.retire_finished()
+                queue.free_unneeded()
+
+    def _let_go(self, take: Callable[[], Collection[int]]) -> None:
+        if not self._cut and (ids := take()):
+            self._queue.unneeded.append((self._last_cut, ids))
 
     def failed_values(self) -> Collection[int]:
         """Those that are known to have failed, without waiting."""
@@ -187,6 +229,7 @@ class Runtime:
 
     def memory(self, reset_peak: bool = False, reset_totals: bool = False) -> MemoryFigures:
         with self._queue.turn:
+            self._queue.free_unneeded()
             return self._values.meter.figures(self._values.buffers, reset_peak, reset_totals)
 
     def bytes_held(self, ignored: Collection[int]) -> int:
@@ -256,6 +299,7 @@ class Runtime:
         self.synchronize(inbox)
         self.catch_up()
         with self._scheduler.lock, self._queue.turn:
+            self._launcher.drop_guess()
             self._pool.forget()
             self._values.move_to(device)
             self._scheduler.recipes = RecipeCache()

@@ -5,7 +5,7 @@ A value is *pending* while its op is on a tape, *scheduled* while its region is 
 fault in place of a buffer.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import count
 from typing import Any
 
@@ -57,6 +57,25 @@ class ValueTable:
                 )
                 if wanted.shape == true:
                     del self.true_shapes[identity]
+
+    def arguments_for(self, recipe: Recipe, ids: Sequence[int]) -> list[Buffer] | None:
+        """For a guess, which may name values that are gone or do not fit. It changes no value."""
+        sizes, expected = [*map(self.meter.sizes.get, ids)], recipe.footprint.inputs
+        if None in sizes or len(sizes) != len(expected):
+            return None
+        arguments = [*map(self.buffers.get, ids)]
+        if recipe.padding is None:
+            return arguments if sizes == expected else None
+        for at, wanted in enumerate(recipe.program.inputs.values()):
+            if (buffer := arguments[at]).shape != wanted.shape:
+                true = self.true_shapes.get(ids[at], buffer.shape)
+                is_alike = buffer.dtype == wanted.dtype and len(true) == wanted.ndim
+                if not is_alike or any(map(int.__gt__, true, wanted.shape)):
+                    return None
+                arguments[at] = self.refitter.refitted(ids[at], buffer, true, wanted, False)
+            elif buffer.dtype != wanted.dtype:
+                return None
+        return arguments
 
     def is_intact(self, identity: int) -> bool:
         return identity in self.buffers and not self.buffers[identity].is_deleted()

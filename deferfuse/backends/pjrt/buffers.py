@@ -21,6 +21,7 @@ DeviceError = jax.errors.JaxRuntimeError
 # Without these an upload on the CPU may share the host's memory, or read it later.
 _COPY_NOW = xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
 _SHARE = xla_client.HostBufferSemantics.ZERO_COPY
+_MOST_STAGED_BYTES = 2**27
 
 
 class _Memory:
@@ -71,12 +72,12 @@ def _put(array: np.ndarray, semantics: Any) -> Buffer:
 def upload(array: np.ndarray, blocks: bool = True) -> Buffer:
     """Copy `array` to the device. The host may change it as soon as this returns.
 
-    Unless it `blocks`, PjRt is left to send a copy on the host in its own time.
+    PjRt is left to send a copy on the host in its own time, unless that is large and it `blocks`.
     """
     if hollow.is_on():
         return hollow.HollowBuffer.of(array)
     with spans.span("transfer_to_device"):
-        if not blocks and not client.backend().is_host:
+        if not client.backend().is_host and (not blocks or array.nbytes <= _MOST_STAGED_BYTES):
             return _put(array.copy(), _SHARE)
         return _put(array, _COPY_NOW)
 

@@ -42,7 +42,8 @@ def store(tensor: torch.Tensor, array: np.ndarray, blocks: bool = True) -> None:
     collect()
     kind = ArrayType(array.shape, array.dtype)
     facts = None if hollow.is_on() and not hollow.keeps(kind) else Facts.of_upload(array)
-    assign(tensor, kind, runtime.upload(array, blocks), facts)
+    assign(tensor, kind, identity := runtime.upload(array, blocks), facts)
+    own.after_upload(identity, kind.shape)
 
 
 def _may_be_known(tensor: torch.Tensor) -> bool:

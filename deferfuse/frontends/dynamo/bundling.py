@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deferfuse import config
+from deferfuse.backends.pjrt import client
 from deferfuse.compat.torch_internals import below_autograd_views, storage_id, with_signs_of
 from deferfuse.frontends.dynamo import draws
 from deferfuse.frontends.dynamo.capture import NO_TENSOR, Capture
@@ -195,6 +196,7 @@ def bundle_up(
         [*map(value_of, stored)],
         [shift for _, shift in capture.offsets],
     )
+    plan.seconds = client.planning_backend().seconds_for([node.plan for node in nodes])
     integers = (each for each in stored if capture.base_of(each).dtype.kind in "biu")
     track_bundle(plan, bundle, map(value_of, integers))
     return plan, outputs

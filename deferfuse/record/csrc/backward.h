@@ -23,6 +23,7 @@ struct Replay {
   std::vector<Sum> sums;                             // gradients that are added to
   std::vector<Gradient> gradients;                   // new ones. Those that share a storage are neighbours
   int64_t made_bytes;
+  double seconds;
 };
 
 class BackwardPass {
@@ -222,6 +223,7 @@ class BackwardPass {
       if (cells[tensor]->pending != first + value) tape.write(*cells[tensor], type, first + value);
     for (auto [cell, gradient] : fresh) tape.write(*cell, gradient->fresh.type, first + gradient->value);
     tape.made_bytes += replay.made_bytes;
+    tape.seconds += replay.seconds;
     tape.after_backward = true;
     return true;
   }

@@ -37,6 +37,7 @@ struct Plan {
   std::shared_ptr<Held> meaning;
   int64_t unchecked_id = 0;
   bool checked = false, has_effect = false, runs_on_host = false, has_range = false;
+  double seconds = 0;  // that the device is expected to take
   std::optional<Bundle> bundle;
 
   static std::shared_ptr<Plan> at_once(bool repeatable) {

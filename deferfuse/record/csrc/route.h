@@ -225,6 +225,7 @@ class Route {
       tape.made_bytes += result.bytes;
     }
 
+    tape.seconds += plan->seconds;
     tape.tokens.push_back(token);
     tape.program.push_back(id != 0 ? id : plan->id);
     for (int64_t operand : plan->reads) tape.program.push_back(tape.read(*call.operands[operand]));

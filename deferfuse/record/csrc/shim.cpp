@@ -212,6 +212,10 @@ void bind_tape(py::module_& module) {
       .def_readwrite("has_open_checks", &Tape::has_open_checks)
       .def_readwrite("has_leftovers", &Tape::has_leftovers)
       .def_readonly("made_bytes", &Tape::made_bytes)
+      .def_readwrite("upload_count", &Tape::upload_count)
+      .def_property_readonly("input_count", [](Tape& tape) { return tape.inputs.size(); })
+      .def_readonly("seconds", &Tape::seconds)
+      .def_readwrite("cues_next_op", &Tape::cues_next_op)
       .def_readonly("detours", &Tape::detours)
       .def_readonly("numbers", &Tape::numbers)
       .def_readonly("cells_met", &Tape::cells_met)
@@ -273,8 +277,9 @@ void bind_backward(py::module_& module) {
   using Gradient = std::tuple<int64_t, int64_t, int64_t, std::tuple<TypeTuple, Words, Words, size_t, c10::ScalarType>>;
   py::class_<Replay>(module, "Replay")
       .def(py::init([](Words program, Words tokens, Words numbers, decltype(Replay::ends) ends, decltype(Replay::offsets) offsets,
-                       const std::vector<Sum>& sums, const std::vector<Gradient>& gradients, int64_t made_bytes) {
-        Replay replay{program, tokens, numbers, ends, offsets, {}, {}, made_bytes};
+                       const std::vector<Sum>& sums, const std::vector<Gradient>& gradients, int64_t made_bytes,
+                       double seconds) {
+        Replay replay{program, tokens, numbers, ends, offsets, {}, {}, made_bytes, seconds};
         for (const auto& [tensor, value, type] : sums) replay.sums.push_back({tensor, value, array_type(type)});
         for (const auto& [leaf, value, offset, fresh] : gradients) {
           const auto& [type, sizes, strides, bytes, dtype] = fresh;
@@ -455,6 +460,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init(&make_plan))
       .def_static("at_once", &Plan::at_once)
+      .def_readwrite("seconds", &Plan::seconds)
       .def("track", [](Plan& plan, py::object meaning, int64_t unchecked_id, bool has_effect, bool runs_on_host, bool has_range) {
         plan.meaning = std::make_shared<Held>(meaning);
         plan.unchecked_id = unchecked_id, plan.checked = unchecked_id != plan.id;

@@ -25,7 +25,7 @@ constexpr int64_t kFirstInput = -2;
 constexpr int64_t kHostMemory = -2;
 constexpr int64_t kFirstCheckpoint = 128;
 constexpr int64_t kReach = 64;
-enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle, kLeftovers };
+enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle, kLeftovers, kBegun };
 
 // Guards every tape, every cell and the table of plans.
 inline std::mutex& recording_lock = *new std::mutex;
@@ -165,6 +165,7 @@ struct Tape {
   int64_t pending = 0, recorded = 0;
   int64_t detours = 0;  // calls that did more, or less, than repeat a known plan
   int64_t made_bytes = 0, updated_bytes = 0;  // of new tensors, and of launched values that are updated in place
+  double seconds = 0;                         // that the device is expected to take
   // What launches the region if it holds a collective, and what the next collective is to bring.
   PyObject *collective = nullptr, *next_collective = nullptr;
   bool has_open_checks = false;  // that were left to the device, and have not been waited for
@@ -173,8 +174,8 @@ struct Tape {
   Words expected;
   size_t matched = 0;
   int64_t checkpoint = kFirstCheckpoint;
-  bool after_backward = false, has_leftovers = false;
-  int64_t held_bytes = 0, most_held_bytes = INT64_MAX;
+  bool after_backward = false, has_leftovers = false, cues_next_op = false;
+  int64_t upload_count = 0, held_bytes = 0, most_held_bytes = INT64_MAX;
   Words bundle_sources;
   int64_t bundled_ops = 0, bundled_weight = 0;
 
@@ -271,7 +272,8 @@ struct Tape {
     if (expected.empty() && pending >= checkpoint) return kCheckpoint;
     if (!expected.empty() && matched >= expected.size()) return kArrived;
     if (!expected.empty() && expected[matched] != token) return kDiverged;
-    return is_bundle && bundled_ops > 0 ? kBundle : kNone;
+    if (is_bundle && bundled_ops > 0) return kBundle;
+    return cues_next_op ? kBegun : kNone;
   }
 
   // Ends the region. Its live values get consecutive ids from `first`.
@@ -309,7 +311,7 @@ struct Tape {
     ends.clear();
     value_cells.clear();
     input_cells.clear();
-    pending = held_bytes = bundled_ops = bundled_weight = 0;
+    seconds = pending = upload_count = held_bytes = bundled_ops = bundled_weight = 0;
     checkpoint = kFirstCheckpoint;
     after_backward = has_leftovers = false;
   }

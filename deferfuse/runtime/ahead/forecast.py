@@ -1,0 +1,170 @@
+"""One thread's recent regions, and the launch that they suggest will come next.
+
+Nothing here bears on a value. A guess is used only if it is the very launch that the cut asks for.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.counters import counters
+from deferfuse.graph.arrays import Sizes
+from deferfuse.graph.region import ID_BLOCK, unpack
+from deferfuse.runtime.ahead import trends
+from deferfuse.runtime.launches import Guess, Launch
+from deferfuse.runtime.recipes import Recipe
+
+_MOST_REGIONS, _MOST_EVENTS, _MOST_RECIPES, _MOST_ROUNDS = 64, 128, 32, 4
+# A region is launched ahead while it has credit. A right forecast earns one, launched or not.
+_MOST_CREDIT, _COST_OF_A_MISS = 16, 4
+
+
+class _Round(NamedTuple):
+    name: Hashable  # the same for a region at any sizes
+    inputs: Sequence[int] = ()  # empty if it could not have been launched ahead
+    lengths: Sequence[int] = ()  # of the inputs that had just been uploaded
+    numbers: bytes = b""
+    places: bytes = b""  # its sizes if it is padded, or else the offsets that move
+    is_padded: bool = False
+
+
+class _Habit:
+    """What is known of the regions with one name."""
+
+    def __init__(self) -> None:
+        self.credit, self.was_right = 0, False
+        # By the lengths of its batch, or if it is padded, by its bounds.
+        self.recipes: dict[tuple[bool, Sequence[int]], Recipe] = {}
+
+    def note(self, recipe: Recipe, lengths: Sequence[int]) -> None:
+        if len(self.recipes) >= _MOST_RECIPES:
+            self.recipes.clear()
+        if (padding := recipe.padding) is None:
+            self.recipes[False, lengths] = recipe
+        else:
+            self.recipes.pop((False, lengths), None)
+            self.recipes[True, padding.limits[1]] = recipe
+
+    def padded_for(self, sizes: Sequence[int]) -> Recipe | None:
+        bounds = (highest for is_padded, highest in self.recipes if is_padded)
+        fitting = [each for each in bounds if all(map(int.__le__, sizes, each))]
+        return self.recipes[True, min(fitting)] if fitting else None
+
+    def judge(self, is_right: bool) -> None:
+        credit = self.credit + (1 if is_right else -_COST_OF_A_MISS * self.was_right)
+        self.credit, self.was_right = max(-_MOST_CREDIT, min(credit, _MOST_CREDIT)), is_right
+
+
+class Forecast:
+    """The caller holds the scheduler's lock, but for `note_upload`."""
+
+    def __init__(self) -> None:
+        self.is_waiting = False  # to make a guess, once the next region has begun
+        self._rounds: deque[_Round] = deque(maxlen=_MOST_REGIONS)
+        self._habits: RecentlyUsed[Hashable, _Habit] = RecentlyUsed(_MOST_REGIONS // 4)
+        # The first id of each of the thread's latest uploads and regions, and an upload's shape.
+        self._events: deque[tuple[int, Sizes]] = deque(maxlen=_MOST_EVENTS)
+        self._period = 0
+        self._guess: tuple[Guess, _Habit, bool] | None = None  # and whether it was to be launched
+
+    def note_upload(self, identity: int, shape: Sizes) -> None:
+        self._events.append((identity, shape))
+
+    def _lengths_in(self, inputs: Sequence[int]) -> Sequence[int]:
+        wanted, events = set(inputs), self._events.copy()
+        return tuple(chain.from_iterable([shape for each, shape in events if each in wanted]))
+
+    def note_cut(self, launch: Launch) -> None:
+        """For a region's first launch, which gets the guess if that was right."""
+        region, recipe, rounds = launch.region, launch.recipe, self._rounds
+        self._settle(launch)
+        name = len(region.fingerprint), len(region.inputs), len(region.numbers)
+        if recipe is None or not recipe.may_run_ahead:
+            rounds.append(_Round(name))
+        else:
+            inputs = recipe.inputs_of(region)
+            lengths, is_padded = self._lengths_in(inputs), recipe.padding is not None
+            rounds.append(
+                _Round(name, inputs, lengths, region.numbers, recipe.places_of(region), is_padded)
+            )
+            if (habit := self._habits.get(name)) is None:
+                self._habits.put(name, habit := _Habit())
+            habit.note(recipe, lengths)
+        if len(self._habits) and not (self._period and rounds[-1 - self._period].name == name):
+            self._period = trends.period_of([each.name for each in rounds])
+        self._events.append((launch.position, ()))
+        self.is_waiting = len(self._earlier()) > 1
+
+    def _settle(self, launch: Launch) -> None:
+        if self._guess is not None:
+            (guess, habit, is_launched), self._guess = self._guess, None
+            guess.is_open = False
+            habit.judge(is_right := guess.is_of(launch))
+            if is_launched and is_right:
+                launch.guess = guess
+            elif is_launched:
+                counters.misses += 1
+
+    def _earlier(self) -> list[_Round]:
+        """The last few rounds of the region that is due, the oldest first."""
+        found: list[_Round] = []
+        for at in range(self._period, len(self._rounds) + 1, self._period) if self._period else ():
+            each = self._rounds[-at]
+            if not each.inputs or (found and each.name != found[0].name):
+                break
+            if len(found := [each, *found]) == _MOST_ROUNDS:
+                break
+        return found
+
+    def _next_inputs(self, before: Sequence[int], last: Sequence[int]) -> list[int] | None:
+        """Each comes from as many events later again. None if one of those has yet to happen."""
+        events = [identity for identity, _ in self._events.copy()]
+        order = {identity: at for at, identity in enumerate(events)}
+        inputs = []
+        for old, new in zip(before, last, strict=False):
+            if distance := new - old:
+                early, late = order.get(old - old % ID_BLOCK), order.get(new - new % ID_BLOCK)
+                # Otherwise it may be one of many batches that were uploaded together, long ago.
+                if early is not None and late is not None and late >= early:
+                    if 2 * late - early >= len(events):
+                        return None
+                    distance = events[2 * late - early] - events[late]
+            inputs.append(new + distance)
+        return inputs
+
+    def guess(self) -> Guess | None:
+        """What to launch now, if anything. It goes on waiting while an input has yet to come."""
+        if not self.is_waiting:
+            return None
+        *_, before, last = earlier = self._earlier()
+        if (inputs := self._next_inputs(before.inputs, last.inputs)) is None:
+            return None
+        self.is_waiting, habit = False, self._habits.get(last.name)
+        if habit is None or (guess := self._foreseen(earlier, habit, inputs)) is None:
+            return None
+        self._guess = guess, habit, (is_trusted := habit.was_right and habit.credit > 0)
+        counters.guesses += is_trusted
+        return guess if is_trusted else None
+
+    def _foreseen(self, earlier: list[_Round], habit: _Habit, inputs: list[int]) -> Guess | None:
+        lengths = self._lengths_in(inputs)
+        recipe = habit.recipes.get((False, lengths))
+        earlier = [each for each in earlier if len(each.lengths) == len(lengths)]
+        alike = [each for each in earlier if each.is_padded == (recipe is None)]
+        if not earlier or (recipe is None and all(each.lengths == alike[0].lengths != lengths for each in alike)):
+            return None
+        numbers, places = (
+            trends.continued(words, [each.lengths for each in rounds], lengths) if rounds else b""
+            for rounds, words in (
+                (earlier, [each.numbers for each in earlier]),
+                (alike, [each.places for each in alike]),
+            )
+        )
+        if numbers is None or places is None:
+            return None
+        recipe = recipe or habit.padded_for(unpack(places))
+        if recipe is None or len(numbers + places) != recipe.word_bytes:
+            return None
+        return Guess(recipe, inputs, numbers + places)
