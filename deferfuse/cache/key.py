@@ -23,7 +23,8 @@ def wiring(program: Program) -> tuple[object, ...]:
     values = (value for node in program.nodes for value in node.values)
     renumbered.update((value, index) for index, value in enumerate(values))
     operands = [[renumbered[operand] for operand in node.operands] for node in program.nodes]
-    return operands, [renumbered[value] for value in program.outputs]
+    outputs = [renumbered[value] for value in program.outputs]
+    return operands, outputs, [renumbered[each] for each in program.outputs if each in program.state]
 
 
 def key_of(program: Program, options: int) -> CacheKey:

@@ -34,6 +34,7 @@ INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 # From 0.11 on, a buffer that the host has viewed cannot be donated until this has run.
 release_dead_views = pjrt.collect_garbage
+ArrayImpl = xla_client.ArrayImpl
 has_started = xla_bridge.backends_are_initialized
 has_nvidia_gpu = hardware_utils.has_visible_nvidia_gpu
 

@@ -10,6 +10,16 @@ import torch
 from deferfuse.compat import patches
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_states: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+def has_new_state(optimizer: Any) -> bool:
+    """Whether one of PyTorch's optimizers has loaded a state since it was last asked, or added to it."""
+    now = id(optimizer.state), len(optimizer.state)
+    if _states.get(optimizer) == now or not hasattr(type(optimizer), patches.OPTIMIZER_STATE.name):
+        return False
+    _states[optimizer] = now
+    return True
 
 
 def is_before_first_step(optimizer: Any, device_type: str) -> bool:

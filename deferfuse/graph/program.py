@@ -40,6 +40,7 @@ class Program:
     # A `shapes.bounds.Bounds`, if it serves many sizes. Its edges are padded, and no offset moves.
     bounds: Any = None
     remark: str = ""  # why it does not, although its sizes vary
+    state: frozenset[int] = frozenset()  # outputs that may share a buffer: see `packs.py`
     # Shared by programs that differ only in their offsets and their plans' numbers. No copy has it.
     lineage: object = field(default=None, init=False, compare=False)
 

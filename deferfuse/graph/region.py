@@ -16,6 +16,7 @@ from deferfuse.graph.plan import Plan
 UNINITIALIZED = -1
 FIRST_INPUT = -2
 HOST_MEMORY = -2  # in `Region.replaced`
+LIVE_STATE = 2  # among a fingerprint's flags: the value is live, and an optimizer's
 WORD = 8
 # The ids of one region: its live values, then results that no storage wants. Its loans begin half
 # way, and the last is its flags.
@@ -162,6 +163,7 @@ class Graph:
     nodes: list[Node]
     live: list[int]  # the values that a storage points at
     consumed: set[int]  # the inputs, as operands, that no storage points at
+    state: frozenset[int] = frozenset()  # the live values that are an optimizer's
 
 
 def pack(words: Sequence[int]) -> bytes:
@@ -225,4 +227,4 @@ def decode(fingerprint: bytes, plans: Mapping[int, Plan | Bundle]) -> Graph:
     value_count = nodes[-1].values.stop
     live = [value for value in range(value_count) if flags[value]]
     consumed = {FIRST_INPUT - index for index, flag in enumerate(flags[value_count:]) if flag}
-    return Graph(nodes, live, consumed)
+    return Graph(nodes, live, consumed, frozenset(each for each in live if flags[each] == LIVE_STATE))

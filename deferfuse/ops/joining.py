@@ -84,7 +84,8 @@ def _kind(plan: Plan, step: Step) -> Hashable | None:
     kinds: list[Any] = [rule.name, step.promotion, *step.keywords]
     for part in _parts(step):
         if isinstance(part, View):
-            is_whole = part.type == plan.storages[part.storage]
+            base = plan.storages[part.storage]
+            is_whole = (part.type.size, part.dtype) == (base.size, base.dtype)
             if not is_whole or (part.shape, part.strides) != layout:
                 return None
             if part.conjugate or part.negative:
@@ -149,10 +150,10 @@ def as_one_step(
     return Step(first.rule, arguments, keywords, (result,), first.promotion), vectors, numbers
 
 
-def split(vector: Array, steps: Sequence[Step]) -> Iterator[tuple[int, Part]]:
+def split(vector: Array, steps: Sequence[Step], plan: Plan) -> Iterator[tuple[int, Part]]:
     """The result of each step, with its storage."""
     vector, start = client.backend().computed_once(vector), 0
     for step in steps:
         result = cast(View, step.destinations[0])
-        yield result.storage, Part(vector, start, result.shape)
+        yield result.storage, Part(vector, start, plan.storages[result.storage].shape)
         start += result.type.size

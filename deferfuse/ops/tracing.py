@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any, cast
 
 import jax
@@ -17,9 +18,11 @@ from deferfuse.compat.jax_internals import INLINE
 from deferfuse.config import EXCESS_PRECISION
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType, View
+from deferfuse.graph.packs import Packing
 from deferfuse.graph.plan import SEED_WORDS, Constant, Number, Plan, Size, Step
 from deferfuse.graph.program import SLIDING, Program
 from deferfuse.graph.region import UNINITIALIZED, Node
+from deferfuse.liveness.analysis import ancestors_in
 from deferfuse.ops import dtypes, joining, rounding, views
 from deferfuse.ops.effects import Chain
 from deferfuse.ops.joining import Part, alone
@@ -145,7 +148,7 @@ class _JoinedRun(PlanRun):
     def __init__(
         self, plan: Plan, offsets: Sequence[int], reads: Sequence[Any], words: Sequence[Part]
     ) -> None:
-        self._parts = words
+        self._plan, self._parts = plan, words
         count = len(plan.slots)
         given: list[Any] = [*words[:count], *map(alone, words[count:])]
         super().__init__(plan, offsets, reads, given)
@@ -159,7 +162,7 @@ class _JoinedRun(PlanRun):
         joined = copy.copy(self)
         step, vectors, joined.words = joining.as_one_step(steps, self.storages, self._parts)
         joined.storages = list(vectors)
-        for storage, part in joining.split(cast(Array, joined.compute(step, 0)[0]), steps):
+        for storage, part in joining.split(cast(Array, joined.compute(step, 0)[0]), steps, self._plan):
             self.storages[storage] = cast(Array, part)
 
 
@@ -214,6 +217,11 @@ def has_flags(program: Program) -> bool:
     return len(program.nodes) > 1 or program.nodes[0].plan.checked or program.has_effect
 
 
+def packing_of(program: Program) -> Packing:
+    ancestors = ancestors_in(program.nodes) if program.state else {}
+    return Packing(program, ancestors, client.backend().largest_packed)
+
+
 def _lone_specs(program: Program) -> Iterator[tuple[Node, OpSpec]]:
     nodes = (node for node in program.nodes if len(node.plan.steps) == 1)
     return ((node, cast(OpSpec, node.plan.steps[0].rule)) for node in nodes)
@@ -248,7 +256,7 @@ class ProgramFunction:
     __name__ = "region"
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self.program, self.packing = program, packing_of(program)
         self.checks: list[Check] = []
         self._functions: dict[tuple[int, tuple[int, ...]], _PlanFunction] = {}
         self._exposed: dict[int, list[bool]] = {}  # by the id of a node's function
@@ -285,8 +293,22 @@ class ProgramFunction:
             self._exposed[id(function)] = [*map(all, zip(flags, wide, strict=False))]
         return self._exposed[id(function)]
 
-    def __call__(self, *arguments: Array) -> tuple[Array, ...]:
-        program = self.program
+    def _unpacked(self, arguments: Sequence[Array]) -> list[Any]:
+        """The program's inputs, and then its vectors."""
+        packs, plain = self.packing.packs, self.packing.plain_inputs
+        inputs: dict[int, Any] = dict(zip(plain, arguments[len(packs) :], strict=False))
+        for pack, vector in zip(packs, arguments, strict=False):
+            starts = accumulate((each.size for each in pack.types), initial=0)
+            for at, kind, start in zip(pack.inputs, pack.types, starts, strict=False):
+                inputs[at] = Part(vector, start, kind.shape)
+        return [*map(inputs.__getitem__, sorted(inputs)), *arguments[len(packs) + len(plain) :]]
+
+    def _packed(self, outputs: Sequence[Any]) -> tuple[Array, ...]:
+        packs = (joining.join([outputs[at] for at in each.outputs]) for each in self.packing.packs)
+        return (*packs, *(alone(outputs[at]) for at in self.packing.plain_outputs))
+
+    def __call__(self, *given: Array) -> tuple[Array, ...]:
+        program, arguments = self.program, self._unpacked(given)
         words = {
             word.position: Part(vector, index, ())
             for vector, members in zip(
@@ -331,7 +353,7 @@ class ProgramFunction:
                 values[value] = backend.computed_once(result) if is_shared else result
             failures += failed
             self.checks += [Check(index, *meaning) for meaning in function.meanings]
-        outputs = tuple(self.leave(alone(values[value])) for value in program.outputs)
+        outputs = self._packed([self.leave(values[value]) for value in program.outputs])
         if not has_flags(program):
             return outputs
         flags = jnp.stack(failures) if failures else jnp.zeros(1, bool)

@@ -82,7 +82,7 @@ class CutPolicy:
     def _submit(self, take: TakeRegion, reason: Reason, wait: bool) -> None:
         runtime.submit(take, self.inbox, reason, wait, forecast := self._forecast)
         # The program may be at its end, so no guess is made until it records another op.
-        self._tape.cues_next_op = forecast is not None and forecast.is_waiting
+        self._tape.cues_next_op = forecast is not None and forecast.has_habits
 
     def keep_whole(self) -> None:
         """Look for no loop until the next cut, however long the region grows."""

@@ -94,7 +94,8 @@ class Launcher:
                 return wait
             results = count(first) if recipe.is_dense else map(first.__add__, recipe.places)
             if self._ahead is not None:
-                table.update(zip(results, self._ahead.results.values(), strict=False))
+                made = self._ahead.results
+                table.update(zip(results, [*map(made.__getitem__, range(len(made)))], strict=False))
             else:
                 arguments = [*map(table.__getitem__, ids)]
                 if recipe.has_vectors:

@@ -43,7 +43,9 @@ class _Family:
         self.live.update(graph.live)
         self.consumed &= graph.consumed
         program = _program_for(graph, self)
-        return replace(program, options=options.chosen) if options.chosen else program
+        if options.chosen or graph.state:
+            return replace(program, options=options.chosen, state=graph.state)
+        return program
 
 
 def moved_offsets(graph: Graph, known: list[int], offsets: list[int]) -> list[int]:

@@ -84,8 +84,8 @@ class Precedent:
                 for value, result in self._outputs.get(place, ()):
                     outputs[value] = plan.result_types[result]
         resized = Program(kept, inputs, outputs, {}, offsets, program.word_count, program.options)
-        resized.lineage = self._lineage
-        return Graph(nodes, graph.live, graph.consumed), resized
+        resized.lineage, resized.state = self._lineage, program.state
+        return Graph(nodes, graph.live, graph.consumed, graph.state), resized
 
     def recipe_for(self, region: Region, padding: Padding) -> Recipe:
         like = self._recipes.get(key := padded_key(padding))

@@ -102,10 +102,10 @@ class Runtime:
     def launch_ahead(self, forecast: Forecast, unneeded: Callable[[], Collection[int]]) -> None:
         """Start the region that is being recorded, if it can be foreseen."""
         with self._scheduler.lock:
+            self._let_go(unneeded)
             if (guess := forecast.guess()) is None:
                 return
             guess.compiled = self._pool.tier1.get(guess.recipe.key)
-            self._let_go(unneeded)
         self._queue.wake(guess)
 
     def flush(self) -> None:

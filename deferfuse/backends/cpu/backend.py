@@ -137,6 +137,7 @@ class CpuBackend(Backend):
     sure_bytes = xla_memory.SURE_BYTES
     sorts_slowly = True
     joins_small_tensors = True
+    largest_packed = 2**10
     flop_rate, byte_rate, op_seconds = 2e11, 2e10, 2e-7
     _onednn_dtypes: Collection[str] = ()
 

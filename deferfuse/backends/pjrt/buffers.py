@@ -107,8 +107,8 @@ def prefetch(buffer: Buffer) -> None:
 
 def download(buffer: Buffer) -> np.ndarray:
     """Wait for `buffer`. On the CPU the result is a view that blocks donation while it lives."""
-    if isinstance(buffer, hollow.HollowBuffer):
-        return buffer.read()
+    if not isinstance(buffer, jax_internals.ArrayImpl):
+        return buffer.read()  # it has only a shape, or is part of a pack
     # On the CPU this raises if the buffer could not be allocated, where reading it would abort.
     if spans.enabled or client.backend().is_host:
         with spans.span("wait"):

@@ -8,6 +8,7 @@ import jax
 
 from deferfuse.backends.base import Options
 from deferfuse.backends.pjrt import buffers, client, cluster
+from deferfuse.backends.pjrt.packs import Member, Packer, alone
 from deferfuse.compat import jax_internals
 from deferfuse.compat.jax_internals import ir, pjrt, xla_client
 from deferfuse.config import EXCESS_PRECISION
@@ -96,6 +97,7 @@ class Executable:
         self.working_bytes = memory.temp_size_in_bytes - memory.alias_size_in_bytes
         self.needs = self.working_bytes + memory.output_size_in_bytes
         self._may_repeat = not is_shared and not memory.alias_size_in_bytes
+        self.packer: Packer | None = None
         self._handlers = ([buffers.result_handler(each.shape, each.dtype) for each in results],)
 
     @classmethod
@@ -131,7 +133,11 @@ class Executable:
         If it donates, the launch and the store are one C call. Ctrl-C between them would lose
         the donated values.
         """
-        if self._may_repeat:
+        if self.packer is not None:
+            arguments = self.packer.arguments(arguments)
+        if Member in map(type, arguments):
+            arguments = alone(arguments)
+        if self._may_repeat and self.packer is None:
             results = self._execute(arguments).consume_with_handlers(self._handlers[0])
             return table.update(zip(ids, results))  # noqa: B905
         jax_internals.release_dead_views()
@@ -141,4 +147,4 @@ class Executable:
             results = chain.from_iterable(chain.from_iterable(map(_disassemble, launched)))
         else:
             results = chain.from_iterable(map(_consume, launched, self._handlers))
-        return table.update(zip(ids, results))  # noqa: B905
+        return table.update((zip if self.packer is None else self.packer.named)(ids, results))

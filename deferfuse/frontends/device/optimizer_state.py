@@ -20,7 +20,7 @@ from deferfuse.compat import optimizers
 from deferfuse.compat.torch_internals import DispatchMode, Op, is_faking, unobserved
 from deferfuse.config import DEVICE_NAME
 from deferfuse.frontends.device import identity
-from deferfuse.frontends.device.tape import DEVICE, assign, base_of
+from deferfuse.frontends.device.tape import DEVICE, assign, base_of, tape
 from deferfuse.ops.registry import aten
 from deferfuse.record import modes
 from deferfuse.runtime.runtime import runtime
@@ -41,6 +41,7 @@ def _upload(host: torch.Tensor) -> torch.Tensor:
         else:
             array = buffers.array_at(host, host.data_ptr(), kind)
         assign(target, kind, runtime.upload(array))
+        tape.mark_as_state(target)
     return target
 
 
@@ -89,10 +90,20 @@ def _uploading_state(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[No
         yield
 
 
+def _mark_state(optimizer: Optimizer) -> None:
+    """Such as one that was loaded from a checkpoint, so that its steps are the same executable."""
+    for state in optimizer.state.values():
+        for each in state.values() if isinstance(state, dict) else ():
+            if type(each) is torch.Tensor and each.device == DEVICE and not each.is_sparse:
+                tape.mark_as_state(each)
+
+
 def before_step(optimizer: Any, *arguments: Any) -> None:
     if torch.compiler.is_compiling():
         return
     _separate_dtensors(optimizer)
     fuses = identity.is_active() and modes.current_mode() is modes.EagerMode.DEFER_AND_FUSE
+    if fuses and optimizers.has_new_state(optimizer):
+        _mark_state(optimizer)
     if fuses and optimizers.is_before_first_step(optimizer, DEVICE_NAME):
         optimizers.make_state_within(optimizer, partial(_uploading_state, optimizer))

@@ -341,6 +341,9 @@ void bind_device_tape(py::module_& module) {
           if (held) (cell.source.origin = Origin::leaf(digest))->facts = held;
         });
       })
+      .def("mark_as_state", [](DeviceTape& tape, const at::Tensor& tensor) {
+        locked(tape, [&] { cell_of(tensor.storage()).is_state = true; });
+      })
       .def("swap_storage", [](DeviceTape& tape, const at::Tensor& first, const at::Tensor& second) {
         const auto &left = first.storage(), &right = second.storage();
         size_t bytes = left.nbytes();

@@ -23,6 +23,7 @@ using Sizes = c10::SmallVector<int64_t, 5>;
 constexpr int64_t kUninitialized = -1;
 constexpr int64_t kFirstInput = -2;
 constexpr int64_t kHostMemory = -2;
+constexpr char kLiveState = 2;
 constexpr int64_t kFirstCheckpoint = 128;
 constexpr int64_t kReach = 64;
 enum Cue { kNone, kCheckpoint, kArrived, kDiverged, kNewStep, kFull, kBundle, kLeftovers, kBegun };
@@ -73,6 +74,7 @@ struct Cell : Use {
   Tape* writer = nullptr;
   uint64_t call = 0;     // the last call that met it, and as which operand
   int64_t operand = 0;
+  bool is_state = false;  // an optimizer's, which as a rule nothing but its step touches
   std::vector<Use> other_uses;
   Source source;  // of its value, if the host may know something of that
 
@@ -281,7 +283,7 @@ struct Tape {
     program.push_back(pending);
     cut.fingerprint.assign(reinterpret_cast<const char*>(program.data()), (program.size() - 1) * 8);
     for (Cell* cell : value_cells) {
-      cut.fingerprint.push_back(cell != nullptr);
+      cut.fingerprint.push_back(cell == nullptr ? 0 : cell->is_state ? kLiveState : 1);
       if (cell == nullptr) continue;
       cell->pending = -1;
       cell->value = first++;

@@ -69,6 +69,11 @@ class Forecast:
         self._period = 0
         self._guess: tuple[Guess, _Habit, bool] | None = None  # and whether it was to be launched
 
+    @property
+    def has_habits(self) -> bool:
+        """Whether there has been a region that could be launched ahead."""
+        return len(self._habits) > 0
+
     def note_upload(self, identity: int, shape: Sizes) -> None:
         self._events.append((identity, shape))
 
@@ -92,7 +97,7 @@ class Forecast:
             if (habit := self._habits.get(name)) is None:
                 self._habits.put(name, habit := _Habit())
             habit.note(recipe, lengths)
-        if len(self._habits) and not (self._period and rounds[-1 - self._period].name == name):
+        if self.has_habits and not (self._period and rounds[-1 - self._period].name == name):
             self._period = trends.period_of([each.name for each in rounds])
         self._events.append((launch.position, ()))
         self.is_waiting = len(self._earlier()) > 1

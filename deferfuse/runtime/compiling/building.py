@@ -1,9 +1,10 @@
 """Lowers and compiles one program, and packs the result for the shared tiers."""
 
 import json
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -12,6 +13,7 @@ from deferfuse.backends import hollow
 from deferfuse.backends.pjrt import client, cluster, compiler
 from deferfuse.backends.pjrt.buffers import is_out_of_memory
 from deferfuse.backends.pjrt.compiler import Executable
+from deferfuse.backends.pjrt.packs import Packer
 from deferfuse.cache.key import CacheKey, key_of
 from deferfuse.errors import CompileError
 from deferfuse.graph.arrays import ArrayType
@@ -19,7 +21,7 @@ from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.program import Program
 from deferfuse.liveness.analysis import analyze
 from deferfuse.ops.dtypes import BOOL
-from deferfuse.ops.tracing import Check, ProgramFunction, has_flags
+from deferfuse.ops.tracing import Check, ProgramFunction, has_flags, packing_of
 from deferfuse.runtime.options import ChosenOptions
 from deferfuse.shapes.padded.tracing import PaddedFunction
 
@@ -46,28 +48,34 @@ def key_for(program: Program) -> CacheKey:
     return key_of(program, options)
 
 
-def _result_types(program: Program, checks: list[Check]) -> list[ArrayType]:
-    flags = [ArrayType((max(len(checks), 1),), BOOL)] if has_flags(program) else []
-    return [*program.outputs.values(), *flags]
+def _flag_types(program: Program, checks: list[Check]) -> list[ArrayType]:
+    return [ArrayType((max(len(checks), 1),), BOOL)] if has_flags(program) else []
+
+
+def _load(load: Callable[..., Executable], source: Any, program: Program, checks: list[Check]) -> Compiled:
+    packing = packing_of(program)
+    results = packing.result_types + _flag_types(program, checks)
+    executable = load(source, compiler.options_with(program.options), results, program.ranks)
+    executable.packer = Packer(packing) if packing.packs else None
+    return Compiled(executable, checks)
 
 
 def lower(program: Program, calls_library: bool = False) -> tuple[compiler.Module, list[Check]]:
     """What is shown to the user keeps the products and convolutions that StableHLO has."""
     function = (ProgramFunction if program.bounds is None else PaddedFunction)(program)
+    packing = function.packing
     with spans.span("lower"):
-        module = compiler.lower(function, program.argument_types, program.donations, calls_library)
+        module = compiler.lower(function, packing.argument_types, packing.donations, calls_library)
     return module, function.checks
 
 
 def _compile(program: Program) -> Compiled:
     module, checks = lower(program, calls_library=True)
-    options = compiler.options_with(program.options)
-    results = _result_types(program, checks)
     with spans.span("compile"):
-        executable = Executable.compile(module, options, results, program.ranks)
-    if program.bounds is not None and executable.needs > client.total_memory():
-        raise MemoryError(f"Its padding would need {executable.needs / 2**30:.1f} GiB.")
-    return Compiled(executable, checks)
+        compiled = _load(Executable.compile, module, program, checks)
+    if program.bounds is not None and (needs := compiled.executable.needs) > client.total_memory():
+        raise MemoryError(f"Its padding would need {needs / 2**30:.1f} GiB.")
+    return compiled
 
 
 def _first_refused(program: Program) -> int:
@@ -90,9 +98,8 @@ def _first_refused(program: Program) -> int:
 def _hollow(program: Program) -> Compiled:
     if program.bounds is not None:
         lower(program)  # which refuses a padding, as it would in a real run
-    return Compiled(
-        cast(Executable, hollow.HollowExecutable(program, _result_types(program, []))), []
-    )
+    results = [*program.outputs.values(), *_flag_types(program, [])]
+    return Compiled(cast(Executable, hollow.HollowExecutable(program, results)), [])
 
 
 def build(program: Program) -> Compiled:
@@ -137,6 +144,4 @@ def pack(checks: list[Check], executable: bytes) -> bytes:
 def deserialize(data: bytes, program: Program) -> Compiled:
     header, _, body = data.partition(b"\n")
     checks = [Check(*fields) for fields in json.loads(header)]
-    options = compiler.options_with(program.options)
-    results = _result_types(program, checks)
-    return Compiled(Executable.deserialize(body, options, results, program.ranks), checks)
+    return _load(Executable.deserialize, body, program, checks)

@@ -17,6 +17,7 @@ from deferfuse.graph.region import Node
 from deferfuse.ops import views
 from deferfuse.ops.registry import OpSpec
 from deferfuse.ops.sizes import is_at_most, varies
+from deferfuse.ops.joining import alone
 from deferfuse.ops.tracing import PlanRun, ProgramFunction
 from deferfuse.shapes import symbols
 from deferfuse.shapes.forms import Access, Form, map_parts
@@ -220,7 +221,7 @@ class PaddedFunction(ProgramFunction):
             self._by_node[id(node)] = shared[identity]
         types = bounds.edges(program, values)
         return {
-            operand: Padded.compact(array, types[operand].shape)
+            operand: Padded.compact(alone(array), types[operand].shape)
             for operand, array in inputs.items()
         }
 
