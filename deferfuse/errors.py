@@ -50,17 +50,14 @@ class CacheWarning(UserWarning):
 
 
 def _belongs_to_runtime(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    internal = _is_internal.get(path)
-    if internal is None:
-        module = frame.f_globals.get("__name__") or ""
-        internal = _is_internal[path] = (
-            path.startswith((_PACKAGE, "<frozen", "<eval_with_key>"))
-            or module.partition(".")[0] == "torch"
-            or ":codegen(" in path  # AOTAutograd's wrappers, which belong to no module
-            or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
-        )
-    return internal
+    path, module = frame.f_code.co_filename, frame.f_globals.get("__name__") or ""
+    _is_internal[path] = (
+        path.startswith((_PACKAGE, "<frozen", "<eval_with_key>"))
+        or module.partition(".")[0] == "torch"
+        or ":codegen(" in path  # AOTAutograd's wrappers, which belong to no module
+        or (path.startswith(_STANDARD_LIBRARY) and "-packages" not in path)
+    )
+    return _is_internal[path]
 
 
 @cache
@@ -89,8 +86,13 @@ def user_line() -> str:
     # No generator: Ctrl-C is swallowed if it comes while an unfinished one is closed.
     frames: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not (frames and _package_of(frames[-1][0]) is None):
-        if not _belongs_to_runtime(frame):
-            frames.append((frame.f_code.co_filename, frame.f_lineno))
+    while frame is not None:
+        is_internal = _is_internal.get(path := frame.f_code.co_filename)
+        if not (_belongs_to_runtime(frame) if is_internal is None else is_internal):
+            # Finding a line's number is slow, and only a library's innermost is shown.
+            if (is_own := _package_of(path) is None) or not frames:
+                frames.append((path, frame.f_lineno))
+            if is_own:
+                break
         frame = frame.f_back
     return describe_line(frames) or BACKWARD

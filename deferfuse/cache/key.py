@@ -24,7 +24,11 @@ def wiring(program: Program) -> tuple[object, ...]:
     renumbered.update((value, index) for index, value in enumerate(values))
     operands = [[renumbered[operand] for operand in node.operands] for node in program.nodes]
     outputs = [renumbered[value] for value in program.outputs]
-    return operands, outputs, [renumbered[each] for each in program.outputs if each in program.state]
+    return (
+        operands,
+        outputs,
+        [renumbered[each] for each in program.outputs if each in program.state],
+    )
 
 
 def key_of(program: Program, options: int) -> CacheKey:

@@ -10,7 +10,9 @@ import torch
 from deferfuse.compat import patches
 
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-_states: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def has_new_state(optimizer: Any) -> bool:

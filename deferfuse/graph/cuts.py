@@ -48,6 +48,8 @@ class Reason(enum.Enum):
     STRICT = "strict", True, "Strict mode launches each op"
     DEBUG = "debug", True, "Debug mode launches each op"
 
+    __hash__ = object.__hash__  # an Enum's own is written in Python, and each cut is counted
+
     def __init__(self, label: str, waits: bool, description: str) -> None:
         self.label, self.waits, self.description = label, waits, description
         # Finding the user's line for each op would cost as much as its launch.

@@ -31,15 +31,15 @@ class Packing:
         self._program = program
         self.input_count, self.output_count = len(program.inputs), len(program.outputs)
         inputs = {operand: at for at, operand in enumerate(program.inputs)}
-        readers = {each: at for at, node in enumerate(program.nodes) for each in node.operands}
-        # Those that one op reads stay together, so that a foreach op finds its list as one vector.
+        makers = {value: at for at, node in enumerate(program.nodes) for value in node.values}
+        # Those that one op updates stay together, so that a foreach op finds its list as one vector.
         groups: dict[Hashable, list[tuple[int, int, ArrayType]]] = defaultdict(list)
         for at, (value, kind) in enumerate(program.outputs.items()):
             operand = ancestors.get(value, 0) if value in program.state else 0
             if program.inputs.get(operand) == kind and 0 < kind.size <= largest:
-                groups[readers[operand], kind.dtype].append((inputs[operand], at, kind))
+                groups[makers[value], kind.dtype].append((inputs[operand], at, kind))
         self.packs = [
-            PackLayout(*zip(*sorted(members), strict=True))
+            PackLayout(*zip(*members, strict=True))
             for members in groups.values()
             if len(members) >= _FEWEST_MEMBERS and len(program.nodes) > 1 and not program.has_effect
         ]

@@ -227,4 +227,6 @@ def decode(fingerprint: bytes, plans: Mapping[int, Plan | Bundle]) -> Graph:
     value_count = nodes[-1].values.stop
     live = [value for value in range(value_count) if flags[value]]
     consumed = {FIRST_INPUT - index for index, flag in enumerate(flags[value_count:]) if flag}
-    return Graph(nodes, live, consumed, frozenset(each for each in live if flags[each] == LIVE_STATE))
+    return Graph(
+        nodes, live, consumed, frozenset(each for each in live if flags[each] == LIVE_STATE)
+    )

@@ -5,7 +5,7 @@ An optimizer's ops then cost the compiler little more for 500 biases than for on
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -75,7 +75,13 @@ def _parts(step: Step) -> Iterator[Any]:
     yield from (*step.arguments, *step.keywords.values(), *step.destinations)
 
 
-def _kind(plan: Plan, step: Step) -> Hashable | None:
+def _is_shared_number(plan: Plan, view: View, shared: Collection[int]) -> bool:
+    """Such as the factor by which all gradients are clipped."""
+    is_whole = view.type == plan.storages[view.storage]
+    return is_whole and not view.shape and view.storage in shared
+
+
+def _kind(plan: Plan, step: Step, shared: Collection[int]) -> Hashable | None:
     """What joinable steps have in common, or None if this one must run by itself."""
     rule, result = cast(OpSpec, step.rule), step.destinations[0]
     if not rule.fuses or rule.needs or len(step.destinations) > 1 or result is None:
@@ -83,7 +89,9 @@ def _kind(plan: Plan, step: Step) -> Hashable | None:
     layout = result.shape, dense_strides(result.shape, range(len(result.shape)))
     kinds: list[Any] = [rule.name, step.promotion, *step.keywords]
     for part in _parts(step):
-        if isinstance(part, View):
+        if isinstance(part, View) and _is_shared_number(plan, part, shared):
+            kinds.append(part)
+        elif isinstance(part, View):
             base = plan.storages[part.storage]
             is_whole = (part.type.size, part.dtype) == (base.size, base.dtype)
             if not is_whole or (part.shape, part.strides) != layout:
@@ -112,9 +120,10 @@ def groups_in(plan: Plan) -> list[list[int]]:
     ]
     users = Counter(storage for each in touches for storage in each)
     contested = {storage for each in writes for storage in each if users[storage] > 1}
+    shared = {storage for storage, count in users.items() if count >= _FEWEST_STEPS}
     groups: dict[Hashable, list[int]] = {}
     for index, step in enumerate(plan.steps):
-        if contested.isdisjoint(touches[index]) and (kind := _kind(plan, step)) is not None:
+        if contested.isdisjoint(touches[index]) and (kind := _kind(plan, step, shared)):
             groups.setdefault(kind, []).append(index)
     return [group for group in groups.values() if len(group) >= _FEWEST_STEPS]
 
@@ -132,6 +141,9 @@ def as_one_step(
 
     def joined(*column: Any) -> Any:
         first = column[0]
+        if isinstance(first, View) and not first.shape and len(set(column)) == 1:
+            vectors.append(lax.reshape(join([storages[first.storage]]), ()))
+            return replace(first, storage=len(vectors) - 1)
         if isinstance(first, View):
             view = widened(first)
             vectors.append(join([storages[each.storage] for each in column]))

@@ -162,7 +162,9 @@ class _JoinedRun(PlanRun):
         joined = copy.copy(self)
         step, vectors, joined.words = joining.as_one_step(steps, self.storages, self._parts)
         joined.storages = list(vectors)
-        for storage, part in joining.split(cast(Array, joined.compute(step, 0)[0]), steps, self._plan):
+        for storage, part in joining.split(
+            cast(Array, joined.compute(step, 0)[0]), steps, self._plan
+        ):
             self.storages[storage] = cast(Array, part)
 
 

@@ -145,7 +145,9 @@ class _Lesson:
         checks, _ = tracked_in(Bundle(self._key, checked, 0), ())
         reads = {FIRST_INPUT - each for node, _ in checks.nodes for each in node.operands}
         return _Replay(
-            native.shim.Replay(template, tokens, own_numbers, ends, shifts, *results, made, seconds),
+            native.shim.Replay(
+                template, tokens, own_numbers, ends, shifts, *results, made, seconds
+            ),
             own_numbers,
             checks,
             [tensor for tensor in reads if tensor >= 0],

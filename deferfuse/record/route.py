@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from deferfuse.compat.torch_internals import MKLDNN_LAYOUT, unobserved
+from deferfuse.compat.torch_internals import MKLDNN_LAYOUT, call_unobserved
 from deferfuse.compat.untraced import untrace_members
 from deferfuse.errors import user_line
 from deferfuse.graph.plan import Plan
@@ -75,23 +75,33 @@ def route(
         known = Recorder.recall(call := Call(operator, values, signature, layout))
         if isinstance(known, CallPlan):
             return frontend.accept(call, known)
-    with unobserved():
-        if (answer := frontend.intercept(operator, values)) is not None:
-            return answer
-        call = call or Call(operator, values, signature, layout)
-        if STRANGER in call.roles:
-            frontend.tape.inspect(call.tensors(of_operands=False)[0])  # it raises, and says why
-        try:
-            return frontend.accept(call, Recorder.plan(call))
-        except NotImplementedError as error:
-            return frontend.lacks(error)
-        except ResizeFirst as request:
-            resizes = request.resizes
-        except Unplannable as refusal:
-            resizes, reason = [], str(refusal)
-        for place, geometry in resizes:
-            frontend.resize(call.tensors()[place], geometry.shape, geometry.strides)
-        return None if resizes else frontend.refuse(operator, values, reason)
+    return call_unobserved(_answer, frontend, operator, values, signature, layout, call)
+
+
+def _answer(
+    frontend: Frontend,
+    operator: Operator,
+    values: Values,
+    signature: bytes | None,
+    layout: bytes,
+    call: Call | None,
+) -> Answer | None:
+    if (answer := frontend.intercept(operator, values)) is not None:
+        return answer
+    call = call or Call(operator, values, signature, layout)
+    if STRANGER in call.roles:
+        frontend.tape.inspect(call.tensors(of_operands=False)[0])  # it raises, and says why
+    try:
+        return frontend.accept(call, Recorder.plan(call))
+    except NotImplementedError as error:
+        return frontend.lacks(error)
+    except ResizeFirst as request:
+        resizes = request.resizes
+    except Unplannable as refusal:
+        resizes, reason = [], str(refusal)
+    for place, geometry in resizes:
+        frontend.resize(call.tensors()[place], geometry.shape, geometry.strides)
+    return None if resizes else frontend.refuse(operator, values, reason)
 
 
 def decide_checks(

@@ -17,7 +17,7 @@ class Footprint:
     """What each launch of one recipe takes."""
 
     inputs: list[int | None]  # the bytes of each
-    results: list[tuple[int, int]]  # the place and the bytes of each result that is kept
+    results: list[int]  # the bytes of each that is kept, by place
     kept: int
     working: int  # all its results and temporaries, less the inputs that it reuses
 
@@ -34,7 +34,9 @@ class Footprint:
         working = sum(sizes.values()) + executable.working_bytes
         for place in transient:
             sizes.pop(place, None)
-        return cls(inputs, list(sizes.items()), sum(sizes.values()), working)
+        return cls(
+            inputs, [*map(sizes.__getitem__, range(len(sizes)))], sum(sizes.values()), working
+        )
 
 
 NOTHING = Footprint([], [], 0, 0)
@@ -65,11 +67,10 @@ class Meter:
 
     def launched(self, region: Region, footprint: Footprint) -> None:
         # Strict mode runs this for each op.
-        sizes, used = self.sizes, self.used
+        used = self.used
         if used + footprint.working > self.peak:
             self.peak = used + footprint.working
-        for place, size in footprint.results:
-            sizes[region.first + place] = size
+        self.sizes.update(enumerate(footprint.results, region.first))
         self.used = used + footprint.kept
         self.allocated += footprint.kept
 

@@ -97,6 +97,7 @@ class Recipe:
             for dtype, words in program.vectors.items()
         ]
         self._uploads: dict[bytes, list[Buffer]] = {}
+        self._latest: dict[tuple[np.dtype, bytes], Buffer] = {}
         self.is_routine = False  # a small lone op, with nothing to see to before or after it
         self.footprint = NOTHING  # until its first launch
         self.family: object = None  # what the cache knows of its op sequence, which it keeps alive
@@ -155,7 +156,11 @@ class Recipe:
         if vectors is None:
             if len(self._uploads) >= _MOST_UPLOADS:
                 self._uploads.clear()
-            vectors = self._uploads[data] = [*map(upload, self.packed(data))]
+            # As a rule only one dtype's have changed, such as an optimizer's or the seeds.
+            packed = {(each.dtype, each.tobytes()): each for each in self.packed(data)}
+            known = self._latest
+            self._latest = {at: known[at] if at in known else upload(packed[at]) for at in packed}
+            vectors = self._uploads[data] = [*self._latest.values()]
         return vectors
 
 

@@ -98,9 +98,11 @@ class ValueTable:
                 table.pop(old, None)
 
     def release(self, ids: Collection[int]) -> None:
+        free, weigh, freed = self.buffers.pop, self.meter.sizes.pop, 0
         for identity in ids:
-            self.buffers.pop(identity, None)
-            self.meter.used -= self.meter.sizes.pop(identity, 0)
+            free(identity, None)
+            freed += weigh(identity, 0)
+        self.meter.used -= freed
         if self.true_shapes or self.failed:
             for identity in ids:
                 self.true_shapes.pop(identity, None)

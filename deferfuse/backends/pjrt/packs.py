@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, chain, islice, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -19,13 +19,16 @@ class Pack:
 
     def __init__(self, layout: PackLayout) -> None:
         self.layout = layout
+        self.copies: dict[int, Buffer] = {}  # of the members that have been needed alone
 
     @cached_property
     def on_host(self) -> list[np.ndarray]:
         """It is a copy, since a view would keep the buffer from being donated."""
         ends = [*accumulate(each.size for each in self.layout.types)]
         parts = np.split(buffers.download(self.buffer).copy(), ends[:-1])
-        return [part.reshape(kind.shape) for part, kind in zip(parts, self.layout.types, strict=True)]
+        return [
+            part.reshape(kind.shape) for part, kind in zip(parts, self.layout.types, strict=True)
+        ]
 
 
 class Member(NamedTuple):
@@ -45,6 +48,12 @@ class Member(NamedTuple):
     def read(self) -> np.ndarray:
         return self.pack.on_host[self.place]
 
+    def alone(self) -> Buffer:
+        copies = self.pack.copies
+        if self.place not in copies or copies[self.place].is_deleted():
+            copies[self.place] = buffers.upload(self.read())
+        return copies[self.place]
+
     def on_device_size_in_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -52,19 +61,17 @@ class Member(NamedTuple):
         return getattr(self.pack.buffer, name)
 
 
-_member = partial(tuple.__new__, Member)
-
-
 def alone(arguments: Iterable[Buffer]) -> list[Buffer]:
     """For an executable that takes each value by itself, such as one that copies a checkpoint."""
-    return [buffers.upload(each.read()) if type(each) is Member else each for each in arguments]
+    return [each.alone() if type(each) is Member else each for each in arguments]
 
 
 def _joined(layout: PackLayout, parts: Sequence[Buffer]) -> Buffer:
     if set(map(type, parts)) == {Member}:
-        pack = parts[0].pack
-        if pack.layout.types == layout.types and [*parts] == [*zip(repeat(pack), range(len(parts)))]:
-            return pack.buffer
+        packs, places = zip(*parts, strict=True)
+        is_whole = len(set(packs)) == 1 and places == tuple(range(len(places)))
+        if is_whole and (packs[0].layout is layout or packs[0].layout.types == layout.types):
+            return packs[0].buffer
     for part in parts:
         part.copy_to_host_async()
     return buffers.upload(np.concatenate([buffers.download(each).ravel() for each in parts]))
@@ -93,9 +100,9 @@ class Packer:
         name_of = [*islice(ids, packing.output_count + 1)].__getitem__  # the last is for the flags
         packs = [Pack(each) for each in packing.packs]
         places = (zip(repeat(each), range(len(each.layout.types))) for each in packs)
-        members = [*map(_member, chain.from_iterable(places))]
+        members = map(tuple.__new__, repeat(Member), chain.from_iterable([*places]))
         return chain(
             filter(None, map(setattr, packs, repeat("buffer"), results)),
             zip([*map(name_of, (*packing.plain_outputs, packing.output_count))], results),  # noqa: B905
-            zip([*map(name_of, self._members)], members, strict=True),
+            zip(map(name_of, self._members), members, strict=True),
         )

@@ -119,7 +119,7 @@ def upload(target: torch.Tensor, source: torch.Tensor, blocks: bool = True) -> N
     """`target.copy_(source)` for a CPU source. Host data is copied before this returns."""
     downloads.finish_if_writing(source)
     base = base_of(target)
-    dense = dense_order(target.shape, target.stride()) is not None
+    dense = target.is_contiguous() or dense_order(target.shape, target.stride()) is not None
     if not dense or target.nbytes != base.nbytes or target.is_conj() or target.is_neg():
         # A source that broadcasts is sent as it is. The device's copy checks the shapes.
         staged = torch.empty(source.shape, dtype=target.dtype, device=DEVICE)
@@ -141,9 +141,9 @@ def upload(target: torch.Tensor, source: torch.Tensor, blocks: bool = True) -> N
 
 def _worth_sending(tensor: torch.Tensor) -> torch.Tensor:
     """Cut a small view out on the device, rather than send its whole storage to the host."""
-    size = base_of(tensor).nbytes
+    size = 0 if client.planning_backend().is_host else base_of(tensor).nbytes
     small = size > 2**20 and size > 4 * tensor.nbytes and tensor.dtype in FROM_TORCH
-    return tensor.clone() if small and not client.planning_backend().is_host else tensor
+    return tensor.clone() if small else tensor
 
 
 def download(target: torch.Tensor, source: torch.Tensor) -> None:

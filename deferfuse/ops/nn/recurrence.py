@@ -1,7 +1,8 @@
 """A recurrent layer's loop over time as one differentiable op, whatever the sequence's length.
 
 Order 0 of the op is the loop, and each further order is the backward of the one before: it takes
-that one's inputs, results and result gradients, and gives the gradients of its inputs.
+that one's inputs, results and result gradients, and gives the gradients of its inputs. Order 0 also
+gives what it *recalled*, the hidden state's share of the gates, so that order 1 need not compute that.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,12 +63,14 @@ class _Loop:
         ]
 
     def states(self, gates: Array, weight: Array, bias: Array, *start: Array) -> list[Array]:
+        """The states after each step, and then what each recalled."""
         transposed = weight.T
 
         def advance(state: list[Array], step: Any) -> tuple[list[Array], list[Array]]:
             live, fresh = _apart(step)
-            state = self._step(live, fresh, self.product(state[0], transposed) + widen(bias), state)
-            return state, state
+            recalled = self.product(state[0], transposed)
+            state = self._step(live, fresh, recalled + widen(bias), state)
+            return state, [*state, recalled]
 
         return lax.scan(advance, list(start), (self.live, gates), reverse=self.reverse)[1]
 
@@ -75,17 +78,20 @@ class _Loop:
         parts = [states[1:], start[None]] if self.reverse else [start[None], states[:-1]]
         return jnp.concatenate(parts)
 
-    def gradients(self, gates: Array, weight: Array, bias: Array, *rest: Array) -> list[Array]:
+    def gradients(
+        self, gates: Array, weight: Array, bias: Array, *rest: Array, recalled: Array | None = None
+    ) -> list[Array]:
         """Only the product that carries the gradient back in time stays inside the loop."""
         count = len(rest) // 3
         start, states, of_states = rest[:count], rest[count:-count], rest[-count:]
         old = list(map(self._before_each_step, start, states))
         hidden = lax.collapse(old[0], 0, 2)
-        recalled = self.product(hidden, weight.T).reshape(gates.shape) + widen(bias)
+        if recalled is None:
+            recalled = self.product(hidden, weight.T).reshape(gates.shape)
 
         def retreat(carried: list[Array], step: Any) -> tuple[list[Array], Arrays]:
-            live, given, *operands = _apart(step)
-            pull_back = jax.vjp(partial(self._step, live), *operands)[1]
+            live, given, fresh, share, state = _apart(step)
+            pull_back = jax.vjp(partial(self._step, live), fresh, share + widen(bias), state)[1]
             of_fresh, of_recalled, of_old = pull_back(list(map(jnp.add, carried, given)))
             of_recalled = cast(of_recalled, weight.dtype)
             of_old[0] = cast(of_old[0] + self.product(of_recalled, weight), weight.dtype)
@@ -108,37 +114,61 @@ class _Loop:
 
 
 def _empty_results(
-    inputs: list[Tensor], live: Tensor | None, kind: str, reverse: bool, order: int
+    inputs: list[Tensor],
+    recalled: Tensor | None,
+    live: Tensor | None,
+    kind: str,
+    reverse: bool,
+    order: int,
 ) -> list[Tensor]:
     if order:
         return [each.new_empty(each.shape) for each in inputs[: _counts(kind, order)[1]]]
-    return [each.new_empty(len(inputs[0]), *each.shape) for each in inputs[3:]]
+    gates, wide = inputs[0], torch.promote_types(inputs[0].dtype, torch.float32)
+    states = [each.new_empty(len(gates), *each.shape) for each in inputs[3:]]
+    return [*states, gates.new_empty(gates.shape, dtype=wide)]
 
 
 _OP = define(
-    "recurrence(Tensor[] inputs, Tensor? live, str kind, bool reverse, int order) -> Tensor[]",
+    "recurrence(Tensor[] inputs, Tensor? recalled, Tensor? live, str kind, bool reverse, "
+    "int order) -> Tensor[]",
     _empty_results,
 )
 
 
 @lowering(_OP, shapes=Shapes.META, pads=True)
 def recurrence(
-    inputs: list[Array], live: Array | None, kind: str, reverse: bool, order: int, *, precision: str
+    inputs: list[Array],
+    recalled: Array | None,
+    live: Array | None,
+    kind: str,
+    reverse: bool,
+    order: int,
+    *,
+    precision: str,
 ) -> list[Array]:
-    return _Loop(live, kind, reverse, precision).run(order, *inputs)
+    loop = _Loop(live, kind, reverse, precision)
+    return (
+        loop.run(order, *inputs) if recalled is None else loop.gradients(*inputs, recalled=recalled)
+    )
 
 
 class Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, live: Tensor | None, kind: str, reverse: bool, order: int, *inputs: Tensor
+        context: Any,
+        recalled: Tensor | None,
+        live: Tensor | None,
+        kind: str,
+        reverse: bool,
+        order: int,
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
-        results = _OP(inputs, live, kind, reverse, order)
+        results = _OP(inputs, recalled, live, kind, reverse, order)
         context.next_order = live, kind, reverse, order + 1
-        context.save_for_backward(*inputs, *results)
+        context.save_for_backward(None if order else results.pop(), *inputs, *results)
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        operands = (*context.next_order, *context.saved_tensors, *gradients)
-        return None, None, None, None, *Recurrence.apply(*operands)
+        recalled, *saved = context.saved_tensors
+        return (None,) * 5 + Recurrence.apply(recalled, *context.next_order, *saved, *gradients)

@@ -61,7 +61,7 @@ class _Stack:
         bias = biases[1] if biases else of_hidden.new_zeros(len(of_hidden))
         reverse = bool(index % self.directions)
         operands = gates, of_hidden, bias, *(each[index] for each in self.state)
-        states = Recurrence.apply(live, self.kind, reverse, 0, *operands)
+        states = Recurrence.apply(None, live, self.kind, reverse, 0, *operands)
         return [states[0], *(each[0 if reverse else -1] for each in states)]
 
     def run(self, steps: Tensor, live: Tensor | None) -> tuple[Tensor, ...]:

@@ -158,7 +158,9 @@ class Forecast:
         recipe = habit.recipes.get((False, lengths))
         earlier = [each for each in earlier if len(each.lengths) == len(lengths)]
         alike = [each for each in earlier if each.is_padded == (recipe is None)]
-        if not earlier or (recipe is None and all(each.lengths == alike[0].lengths != lengths for each in alike)):
+        if not earlier or (
+            recipe is None and all(each.lengths == alike[0].lengths != lengths for each in alike)
+        ):
             return None
         numbers, places = (
             trends.continued(words, [each.lengths for each in rounds], lengths) if rounds else b""

@@ -17,10 +17,14 @@ def period_of(names: Sequence[Hashable]) -> int:
     return best if best and agreeing(best) else 0
 
 
-def _by_length(words: list[float], lengths: list[Sequence[int]], new: Sequence[int]) -> float | None:
+def _by_length(
+    words: list[float], lengths: list[Sequence[int]], new: Sequence[int]
+) -> float | None:
     """The next word, if these are a linear function of one of the lengths."""
     for *known, wanted in zip(*lengths, new, strict=True):
-        if (other := next((at for at, each in enumerate(known) if each != known[-1]), None)) is None:
+        if (
+            other := next((at for at, each in enumerate(known) if each != known[-1]), None)
+        ) is None:
             continue
         rise, run = words[-1] - words[other], known[-1] - known[other]
         pairs = zip(words, known, strict=True)

@@ -52,7 +52,9 @@ def _flag_types(program: Program, checks: list[Check]) -> list[ArrayType]:
     return [ArrayType((max(len(checks), 1),), BOOL)] if has_flags(program) else []
 
 
-def _load(load: Callable[..., Executable], source: Any, program: Program, checks: list[Check]) -> Compiled:
+def _load(
+    load: Callable[..., Executable], source: Any, program: Program, checks: list[Check]
+) -> Compiled:
     packing = packing_of(program)
     results = packing.result_types + _flag_types(program, checks)
     executable = load(source, compiler.options_with(program.options), results, program.ranks)
