@@ -1,20 +1,17 @@
 """Times the workloads under each contender, prints tables, and writes JSON and a chart."""
 
 import argparse
-import importlib.metadata
 import json
-import os
-import re
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from bench import report, targets
+from bench import machine, report, targets
 from bench.contenders import CONTENDERS
 from bench.measure import Conditions, measure
 from bench.programs import PROGRAMS
-from bench.workloads import WORKLOADS
+from bench.workloads import MICROBENCHMARKS, WORKLOADS
 
 _QUICK_CONTENDERS = ["native", "fused"]
 
@@ -42,17 +39,12 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _hardware(platform: str) -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    host = f"{names[0] if names else os.uname().machine} CPU, {len(os.sched_getaffinity(0))} cores"
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "jax"))
-    return f"{torch.cuda.get_device_name() if platform == 'cuda' else host}; {versions}"
-
-
 def main() -> None:
     options = _options()
     on_gpu = options.platform == "cuda"
-    possible = [name for name, each in WORKLOADS.items() if on_gpu or not each.needs_gpu]
+    possible = [
+        name for name, each in (PROGRAMS | MICROBENCHMARKS).items() if on_gpu or not each.needs_gpu
+    ]
     absent = {"graphs": not on_gpu, "xla": not options.xla_python}
     everyone = [name for name in CONTENDERS if not absent.get(name)]
     contenders = options.contenders or (everyone if options.all else _QUICK_CONTENDERS)
@@ -60,7 +52,7 @@ def main() -> None:
         options.platform, options.rounds, options.seconds, options.all, options.xla_python
     )
 
-    hardware = _hardware(options.platform)
+    hardware = machine.describe(options.platform)
     print(f"{hardware}\n\n{report.heading(report.HEADINGS)}", flush=True)
     results = {}
     for workload in options.workloads or (possible if options.all else PROGRAMS):

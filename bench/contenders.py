@@ -1,15 +1,19 @@
 """The ways to run a workload. Each is set up in a process of its own."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from bench.setting import Setting
-from bench.workloads import MICROBENCHMARKS, TINY_OPS, WORKLOADS, tiny_input
+from bench.workloads import TINY_OPS, WORKLOADS, tiny_input
+
+SIMULATED = "simulated"  # in place of a platform
 
 
 def _read_tensor(result: torch.Tensor) -> np.ndarray:
@@ -24,6 +28,8 @@ class Runner:
     # Launches so far, and seconds spent compiling.
     counts: Callable[[], tuple[int, float]] | None = None
     peak_device_bytes: Callable[[], int] | None = None
+    # The seconds for which the device's kernels run, in what it is given to call.
+    kernel_seconds: Callable[[Callable[[], object]], float] | None = None
 
 
 def _counts() -> tuple[int, float]:
@@ -40,16 +46,45 @@ def _peak_of_pjrt(platform: str) -> Callable[[], int] | None:
     return None if platform == "cpu" else lambda: device.memory_stats()["peak_bytes_in_use"]
 
 
+def _kernels_of_xla(run: Callable[[], object]) -> float:
+    import jax
+
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            run()
+            torch.tpu.synchronize()
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        planes = jax.profiler.ProfileData.from_file(str(path)).planes
+        lines = (line for each in planes if each.name.startswith("/device:") for line in each.lines)
+        streams = (line for line in lines if line.name.startswith("Stream"))
+        return sum(event.duration_ns for line in streams for event in line.events) / 1e9
+
+
+def _kernels_of_torch(run: Callable[[], object]) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    on_device = (each for each in profile.events() if each.device_type.name == "CUDA")
+    return sum(each.device_time for each in on_device) / 1e6
+
+
 def _on_device(mode: str, workload: str, platform: str, **setting: Any) -> Runner:
+    import deferfuse  # noqa: F401  (beside a GPU, only this registers the device)
+
     torch.tpu.eager_mode = torch.tpu.EagerMode[mode]
-    torch.tpu.synchronize()
     make_step = partial(WORKLOADS[workload].make, Setting("tpu", **setting))
-    return Runner(
-        make_step,
-        lambda _: torch.tpu.synchronize(),
-        counts=_counts,
-        peak_device_bytes=_peak_of_pjrt(platform),
-    )
+    runner = Runner(make_step, lambda _: torch.tpu.synchronize(), counts=_counts)
+    if platform == SIMULATED:
+        from bench import simulation
+
+        simulation.start()
+        runner.make_step = partial(simulation.without_random_weights, make_step)
+        runner.kernel_seconds = simulation.kernel_seconds
+    else:
+        torch.tpu.synchronize()
+        runner.peak_device_bytes = _peak_of_pjrt(platform)
+        runner.kernel_seconds = _kernels_of_xla
+    return runner
 
 
 def _with_excess_precision(workload: str, platform: str) -> Runner:
@@ -75,6 +110,7 @@ def _native(workload: str, platform: str, **setting: Any) -> Runner:
         make_step,
         lambda _: torch.cuda.synchronize(),
         peak_device_bytes=torch.cuda.max_memory_allocated,
+        kernel_seconds=_kernels_of_torch,
     )
 
 
@@ -122,9 +158,9 @@ class Contender:
 
 _REDUCE_OVERHEAD = {"wrap": partial(torch.compile, mode="reduce-overhead"), "fused_optimizer": True}
 _BACKEND = {"wrap": partial(torch.compile, backend="tpu")}
-_IN_BLOCKS = ("chain", "mlp", "gpt", "bert")
+_IN_BLOCKS = ("deep", "llama", "vit", "encoder", "chain", "mlp", "gpt", "bert")
 # Dynamo gives up on an LSTM, and `generate` compiles for minutes.
-_COMPILED = tuple(name for name in WORKLOADS if name not in ("lstm", "generate"))
+_COMPILED = tuple(name for name in WORKLOADS if name not in ("lstm", "lstm-512", "generate"))
 _TRAINING = tuple(name for name, workload in WORKLOADS.items() if workload.trains)
 
 CONTENDERS = {
@@ -144,7 +180,7 @@ CONTENDERS = {
         partial(_on_device, "DEFER_AND_FUSE", **_BACKEND),
         is_deferfuse=True,
         has_cache=True,
-        only=tuple(MICROBENCHMARKS),
+        only=_COMPILED,
     ),
     "block": Contender("defer_and_fuse()", _in_block, is_deferfuse=True, only=_IN_BLOCKS),
     "bare": Contender("Bare launches", _bare_launches, only=("tiny",)),
@@ -152,7 +188,10 @@ CONTENDERS = {
         "torch.compile", partial(_native, wrap=torch.compile), has_cache=True, only=_COMPILED
     ),
     "graphs": Contender(
-        "torch.compile, reduce-overhead", partial(_native, **_REDUCE_OVERHEAD), has_cache=True
+        "torch.compile, reduce-overhead",
+        partial(_native, **_REDUCE_OVERHEAD),
+        has_cache=True,
+        only=_COMPILED,
     ),
     "xla": Contender("PyTorch/XLA", _torch_xla, only=_TRAINING),
 }

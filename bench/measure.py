@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bench import machine
-from bench.contenders import CONTENDERS
+from bench.contenders import CONTENDERS, SIMULATED
 from bench.setting import Workload
 from bench.workloads import WORKLOADS
 
@@ -50,11 +50,13 @@ class Result:
 class Process:
     def __init__(self, workload: str, contender: str, conditions: Conditions, caches: Path) -> None:
         self.name = f"{contender} on {workload}"
+        platform = "cpu" if conditions.platform == SIMULATED else conditions.platform
         variables = {
             "TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(CONTENDERS[contender].is_deferfuse)),
-            "DEFERFUSE_PLATFORM": conditions.platform,
-            "JAX_PLATFORMS": conditions.platform,
-            "PJRT_DEVICE": conditions.platform.upper(),
+            "DEFERFUSE_PLATFORM": platform,
+            "JAX_PLATFORMS": platform,
+            "PJRT_DEVICE": platform.upper(),
+            "HF_HUB_OFFLINE": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "TORCH_TPU_TIER2_COMPILATION_CACHE": "disabled",
             "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": str(caches / contender),
@@ -89,10 +91,12 @@ class Process:
             raise RuntimeError(f"{self.name} failed:\n{self._log.read_text()[-3000:]}")
         return json.loads(answer)
 
-    def close(self) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=30)
+    def close(self, patience: float = 30) -> None:
+        if patience:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=patience)
         self._process.kill()
+        self._process.wait()
 
 
 def check(samples: dict[str, list[list[float]]], workload: Workload) -> None:

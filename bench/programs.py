@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -19,7 +20,9 @@ _VOCABULARY = 1024
 _NEW_TOKENS = 16
 
 
-def training(make_task: Callable[[], Task], rate: float = 3e-4) -> Callable[[Setting], Step]:
+def training(
+    make_task: Callable[[], Task], rate: float = 3e-4, autocast: bool = False
+) -> Callable[[Setting], Step]:
     """AdamW with clipping and a schedule. The model gives its loss, which each step reads."""
 
     def make(setting: Setting) -> Step:
@@ -27,16 +30,24 @@ def training(make_task: Callable[[], Task], rate: float = 3e-4) -> Callable[[Set
         forward, stream = setting.wrap(model.to(setting.device).train()), cycle(batches)
         optimizer = torch.optim.AdamW(model.parameters(), rate, fused=setting.fused_optimizer)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100_000)
+        narrow = (
+            partial(torch.autocast, setting.device, torch.bfloat16) if autocast else nullcontext
+        )
 
         def step() -> torch.Tensor:
             batch = {name: each.to(setting.device) for name, each in next(stream).items()}
-            loss = forward(**batch)["loss"]
+            setting.lap("upload")
+            with narrow():
+                loss = forward(**batch)["loss"]
+            setting.lap("forward")
             loss.backward()
+            setting.lap("backward")
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
             setting.mark_step()
+            setting.lap("update")
             return torch.tensor(loss.item())
 
         return step
@@ -134,6 +145,18 @@ def policy_task() -> Task:
     return Policy(), [batch() for _ in range(BATCHES)]
 
 
+def inference(setting: Setting, forward: Callable[..., Any], batch: Batch) -> Step:
+    @torch.no_grad()
+    def step() -> torch.Tensor:
+        sent = {name: each.to(setting.device) for name, each in batch.items()}
+        setting.lap("upload")
+        logits = forward(**sent).logits
+        setting.lap("forward")
+        return logits.cpu()
+
+    return step
+
+
 def encoder_inference(setting: Setting) -> Step:
     from transformers import BertConfig, BertForSequenceClassification
 
@@ -144,12 +167,7 @@ def encoder_inference(setting: Setting) -> Step:
         torch.randint(30000, (8, 128)),
         torch.arange(128) < torch.randint(64, 128, (8, 1)),
     )
-
-    @torch.no_grad()
-    def step() -> torch.Tensor:
-        return forward(tokens.to(setting.device), mask.long().to(setting.device)).logits.cpu()
-
-    return step
+    return inference(setting, forward, {"input_ids": tokens, "attention_mask": mask.long()})
 
 
 def generation(setting: Setting) -> Step:

@@ -1,5 +1,6 @@
 """What a workload is, and what it is told of its contender."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,11 @@ Step = Callable[[], torch.Tensor]
 
 # Training goes round this many batches, so the step after them shows what was learnt.
 BATCHES = 4
+# Of a step, by the time that the program's own thread spends in each.
+PHASES = "upload", "forward", "backward", "update", "read"
+
+
+laps: dict[str, float] = {}
 
 
 @dataclass
@@ -21,6 +27,11 @@ class Setting:
     fused_optimizer: bool | None = None
     # Only PyTorch/XLA needs the end of a step marked.
     mark_step: Callable[[], None] = lambda: None
+
+    @staticmethod
+    def lap(phase: str) -> None:
+        """Note that a phase has just ended. What follows the last one is the read."""
+        laps[phase] = time.perf_counter()
 
 
 @dataclass(frozen=True)

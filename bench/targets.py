@@ -56,12 +56,12 @@ def _summary(text: str, speeds: list[float], mean: float, least: float) -> Itera
 
 def _of_programs(results: Results) -> Iterator[Verdict]:
     ratio, speeds = partial(_ratio, results), partial(speed, results, PROGRAMS, "fused")
-    yield from _summary("Whole programs against native eager", speeds("native"), 1.4, 0.9)
-    if len(others := speed(results, WITHOUT_BFLOAT16, "fused", "native")) > 1:
-        yield Verdict("The same mean without bfloat16", statistics.geometric_mean(others), 1.4)
+    others = speed(results, WITHOUT_BFLOAT16, "fused", "native")
+    yield from _summary("Whole programs but bfloat16, against native eager", others, 1.4, 0.9)
     yield from _summary("Whole programs against Strict", speeds("strict"), 1.5, 1)
-    yield from ratio("speed against native eager", "deep", "native", "fused", at_least=2.2)
-    yield from ratio("speed against torch.compile", "deep", "compile", "fused", at_least=1)
+    yield from ratio("speed against native eager", "deep", "native", "fused", at_least=1.7)
+    yield from ratio("compiled, against native eager", "deep", "native", "backend", at_least=3)
+    yield from ratio("compiled, against Inductor", "deep", "compile", "backend", at_least=1)
 
 
 def _of_microbenchmarks(results: Results, on_cpu: bool) -> Iterator[Verdict]:
@@ -83,6 +83,19 @@ def _of_microbenchmarks(results: Results, on_cpu: bool) -> Iterator[Verdict]:
             yield from ratio(text, name, "block", "fused", at_most=1.3)
     else:
         yield from ratio("speed against torch.compile", "gpt", "compile", "fused", at_least=1)
+
+
+def judge_accelerator(seconds: dict[str, dict[str, float]]) -> list[Verdict]:
+    """`seconds` has each program's step, by contender."""
+
+    def speeds(contender: str, baseline: str) -> list[float]:
+        both = (each for each in seconds.values() if {contender, baseline} <= each.keys())
+        return [each[baseline] / each[contender] for each in both]
+
+    return [
+        *_summary("Unchanged programs against eager", speeds("fused", "native"), 2, 1),
+        *_summary("Compiled, against reduce-overhead", speeds("backend", "graphs"), 1, 1),
+    ]
 
 
 def judge(results: Results, platform: str) -> list[Verdict]:

@@ -5,15 +5,17 @@ import gc
 import json
 import os
 import re
+import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from bench.contenders import CONTENDERS, Runner
-from bench.setting import Workload
+from bench.setting import PHASES, Workload, laps
 from bench.workloads import WORKLOADS
 
 _SAMPLE = 256
@@ -40,14 +42,18 @@ class Worker:
         self.step = runner.make_step()
         self.idle_bytes = min(self.idle_bytes, trim())
         self.samples: list[list[float]] = []
+        self.phases: list[dict[str, float]] = []
 
     def _timed_step(self, is_checked: bool = False) -> tuple[float, float]:
         """Seconds until the program returns, and until its result is there."""
+        laps.clear()
         start = time.perf_counter()
         result = self.step()
         returned = time.perf_counter()
         self.finish(result)
         times = returned - start, time.perf_counter() - start
+        ends = {**laps, "read": start + times[1]}
+        self.phases.append(dict(zip(ends, np.diff([start, *ends.values()]).tolist(), strict=True)))
         if is_checked:
             values = self.runner.read(result).ravel()
             # An even step could keep to the first column.
@@ -66,17 +72,24 @@ class Worker:
         # The other contenders have had the caches and the cores in the meantime.
         self._timed_step()
         counts = self.runner.counts
+        self.phases.clear()
         before, end, steps = counts and counts(), time.perf_counter() + seconds, []
         while not steps or time.perf_counter() < end:
             steps.append(self._timed_step())
+        phases = {at: statistics.median(each.get(at, 0) for each in self.phases) for at in PHASES}
         if not counts or not before:
-            return {"steps": steps}
+            return {"steps": steps, "phases": phases}
         launches, compile_seconds = counts()
         return {
             "steps": steps,
+            "phases": phases,
             "launches": (launches - before[0]) / len(steps),
             "compile_seconds": compile_seconds,
         }
+
+    def kernels(self) -> dict[str, Any]:
+        measure = self.runner.kernel_seconds
+        return {"seconds": measure and measure(self._timed_step)}
 
     def memory(self) -> dict[str, Any]:
         """On the CPU: what the process has grown by, so compiled code counts too."""

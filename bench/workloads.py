@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from bench import models
+from bench.large_programs import LARGE_PROGRAMS
 from bench.programs import PROGRAMS
 from bench.setting import BATCHES, Setting, Step, Workload
 from examples.train_gpt import GPT, Shape
@@ -195,4 +196,4 @@ MICROBENCHMARKS = {
     "decode": Workload("Decoding, static cache", decoding),
     "stencil": Workload("Stencil simulation", stencil, reads_result=False, evolves=True),
 }
-WORKLOADS = PROGRAMS | MICROBENCHMARKS
+WORKLOADS = PROGRAMS | MICROBENCHMARKS | LARGE_PROGRAMS

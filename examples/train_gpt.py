@@ -4,10 +4,12 @@ The model and the loop are ordinary PyTorch. Nothing marks the end of a step.
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -17,6 +19,8 @@ from torch.nn import functional
 import deferfuse
 
 STEPS_IN_A_TURN = 10
+# Other work slows the CPU's eager mode most, whose threads wait for each other at every op.
+BUSY_CORES = 0.25
 
 
 @dataclass(frozen=True)
@@ -89,17 +93,30 @@ def make_step(device: str, shape: Shape, steps: int) -> Callable[[], float]:
     return step
 
 
+def busy_seconds() -> float:
+    """For which this process's cores have been in use, by anyone."""
+    own = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+    # The columns are user, nice, system, idle, iowait, irq, softirq and steal.
+    ticks = sum(int(row[at]) for row in rows if row[0] in own for at in (1, 2, 3, 6, 7, 8))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 @dataclass
 class Contender:
     step: Callable[[], float]
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
+    other_cores: list[float] = field(default_factory=list)  # that other work used, in each turn
 
     def train(self, steps: int) -> None:
+        others = busy_seconds() - time.process_time()
         for _ in range(steps):
             start = time.perf_counter()
             self.losses.append(self.step())
             self.seconds.append(time.perf_counter() - start)
+        others = busy_seconds() - time.process_time() - others
+        self.other_cores.append(others / sum(self.seconds[-steps:]))
 
 
 def main() -> None:
@@ -138,7 +155,12 @@ def main() -> None:
     medians = [statistics.median(each.seconds) for each in contenders.values()]
     show("First step", [f"{each.seconds[0]:.1f} s" for each in contenders.values()])
     show("Median step", [f"{1e3 * median:.1f} ms" for median in medians])
-    show("Against CPU eager", [f"{medians[0] / median:.2f}x" for median in medians])
+    if (cores := max(statistics.median(x.other_cores) for x in contenders.values())) > BUSY_CORES:
+        print(
+            f"Warning: other work kept {cores:.1f} cores busy, so these times cannot be compared."
+        )
+    else:
+        show("Against CPU eager", [f"{medians[0] / median:.2f}x" for median in medians])
     print("All follow the CPU's losses.")
 
 

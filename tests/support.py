@@ -13,13 +13,21 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 import deferfuse
+from deferfuse.backends.base import WORTH_OVERLAP
+from deferfuse.backends.pjrt import client
 from deferfuse.compat.torch_internals import unobserved
 from deferfuse.frontends.device import transfers
 from deferfuse.frontends.device.tape import tape
+from deferfuse.frontends.device.threads import own_cuts
 from deferfuse.graph.arrays import ArrayType
 from deferfuse.ops.indexing.joins import forget_lists
+from deferfuse.record.backward import replays
 from deferfuse.record.knowledge import origins
+from deferfuse.record.recorder import Recorder
+from deferfuse.runtime.ahead.forecast import Forecast
 from deferfuse.runtime.floor.places import places
+from deferfuse.runtime.recipe_cache import RecipeCache
+from deferfuse.runtime.runtime import runtime
 from deferfuse.shapes.policy import SizePolicy, size_policy
 
 ROOT = Path(__file__).parent.parent
@@ -137,5 +145,36 @@ def reading_from_the_device():
     with (
         mock.patch.object(origins, "known_elements", lambda source: None),
         mock.patch.object(transfers, "_from_device", checked),
+    ):
+        yield
+
+
+def forget_recipes():
+    """Plans and recipes keep the estimates that they were made with."""
+    torch.tpu.synchronize()
+    Recorder.forget_signatures()
+    runtime._scheduler.recipes = RecipeCache()
+    runtime._pool.tier1.shortcuts.clear()
+    own_cuts()._forecast = Forecast()
+
+
+@contextlib.contextmanager
+def overlapping_everything():
+    """Tiny regions count as long ones, so that they are launched ahead, from the launch thread."""
+    try:
+        with mock.patch.object(type(client.backend()), "op_seconds", WORTH_OVERLAP):
+            forget_recipes()
+            yield
+    finally:
+        with contextlib.suppress(Exception):  # which the test has left
+            torch.tpu.synchronize()
+        forget_recipes()
+
+
+@contextlib.contextmanager
+def without_guesses_or_replays():
+    with (
+        mock.patch.object(Forecast, "guess", lambda self: None),
+        mock.patch.object(replays, "_walk", lambda *arguments: None),
     ):
         yield

@@ -76,6 +76,8 @@ def _totals(found: dict[str, Any]) -> Iterator[str]:
     for name, size in found["memory"].items():
         yield f"  {name.replace('_', ' '):16}{in_units(size):>11}"
     step = found["step"]
+    if not step["is_whole_script"]:
+        yield f"Peak HBM in a steady step: {in_units(found['steady_peak_hbm_bytes'])}"
     yield (
         f"{'The script' if step['is_whole_script'] else 'A step'} takes at least "
         f"{1000 * step['least_seconds']:.4g} ms: {step['flops']:.3g} FLOPs and "

@@ -16,7 +16,7 @@ _states: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]] = (
 
 
 def has_new_state(optimizer: Any) -> bool:
-    """Whether one of PyTorch's optimizers has loaded a state since it was last asked, or added to it."""
+    """Whether one of PyTorch's optimizers has loaded or made a state since it was last asked."""
     now = id(optimizer.state), len(optimizer.state)
     if _states.get(optimizer) == now or not hasattr(type(optimizer), patches.OPTIMIZER_STATE.name):
         return False

@@ -2,7 +2,8 @@
 
 A launch takes all its temporaries as one block. Malloc maps one of 32 MiB or more afresh each time,
 and faulting its pages in again takes a quarter of a training step. So XLA's library has its calls
-of `posix_memalign` and `free` redirected to record/csrc/cpu/large_blocks.h, which keeps the last four.
+of `posix_memalign` and `free` redirected to record/csrc/cpu/large_blocks.h, which keeps the last
+four.
 
 The client also allocates only once a launch runs, when the next may have been given the weights.
 And its compiler aborts the process if it runs out. So spare address space is set aside for both,

@@ -115,12 +115,14 @@ def findings(
         rows[key] = _row(target, graph, limit, tier)
     peak = max(rows.values(), key=lambda row: row.peak_hbm_bytes, default=None)
     step = survey.step or {key: max(row.launches, 1) for key, row in rows.items()}
+    steady = [rows[key].graph_hbm_bytes + survey.graphs[key].steady_other_bytes for key in step]
     is_short = peak is not None and peak.compiles and not peak.fits
     return {
         "target": target,
         "ok": all(row.problem is None for row in rows.values()),
         "capacity_bytes": target_reports.capacity(target),
         "peak_hbm_bytes": peak.peak_hbm_bytes if peak else 0,
+        "steady_peak_hbm_bytes": max(steady, default=0),
         "memory": peak.memory if peak else {},
         "dominates": _what_dominates(peak) if peak and is_short else None,
         "step": {

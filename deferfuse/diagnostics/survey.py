@@ -30,6 +30,8 @@ class SurveyedGraph:
     launches: int = 0
     # The most that tensors which the program does not read held on the device at its launch.
     other_bytes: int = 0
+    # The same at its last launch. One that can start ahead does so beside more tensors.
+    steady_other_bytes: int = 0
     holdings: Holdings = field(default_factory=Holdings)  # of all tensors, at that launch
 
 
@@ -56,7 +58,10 @@ class Survey:
             graph.launches += 1
             read = [region.inputs[FIRST_INPUT - operand] for operand in recipe.program.inputs]
             # Weights that `to_empty` made take no memory here, but will once they are loaded.
-            others = runtime.bytes_held({*read, *region.dropped}) + native.shim.unwritten_bytes()
+            unwritten = native.shim.unwritten_bytes()
+            others = runtime.bytes_held({*read, *region.dropped}) + unwritten
+            early = runtime.bytes_held(set(read)) + unwritten
+            graph.steady_other_bytes = early if recipe.may_run_ahead else others
             if graph.launches == 1 or others > graph.other_bytes:
                 graph.other_bytes, graph.holdings = others, self.owners.measure()
                 self.show(f"Running the script: {len(self.graphs)} graphs so far")

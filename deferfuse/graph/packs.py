@@ -32,7 +32,7 @@ class Packing:
         self.input_count, self.output_count = len(program.inputs), len(program.outputs)
         inputs = {operand: at for at, operand in enumerate(program.inputs)}
         makers = {value: at for at, node in enumerate(program.nodes) for value in node.values}
-        # Those that one op updates stay together, so that a foreach op finds its list as one vector.
+        # Those that one op updates stay together, so a foreach op finds its list as one vector.
         groups: dict[Hashable, list[tuple[int, int, ArrayType]]] = defaultdict(list)
         for at, (value, kind) in enumerate(program.outputs.items()):
             operand = ancestors.get(value, 0) if value in program.state else 0

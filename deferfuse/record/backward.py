@@ -17,6 +17,7 @@ from deferfuse.compat.torch_internals import is_autograd_observed
 from deferfuse.counters import counters
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Bundle, Node, decode_nodes, unpack
 from deferfuse.liveness.analysis import ancestors_in
+from deferfuse.ops.dtypes import array_type
 from deferfuse.record import native
 from deferfuse.record.knowledge import origins
 from deferfuse.record.knowledge.tracking import TrackedBundle, tracked_in
@@ -110,7 +111,7 @@ class _Lesson:
             if earlier != _NO_TENSOR:
                 sums.append((earlier, value - first, kind))
             else:
-                size = gradient.untyped_storage().nbytes()
+                size = array_type(*kind).nbytes
                 fresh = kind, gradient.shape, gradient.stride(), size, gradient.dtype
                 gradients.append((number, value - first, gradient.storage_offset(), fresh))
         values = {each[1] for each in (*sums, *gradients)}

@@ -66,7 +66,8 @@ class Launcher:
             launch.compiled,
             self._values,
         )
-        if region.dropped:
+        # An observer is to see what a launch ahead would have found.
+        if region.dropped and not (self.observer and compiled):
             values.release(region.dropped)
         if region.loans:
             values.borrow(region)
@@ -114,7 +115,7 @@ class Launcher:
         return None
 
     def start_ahead(self, guess: Guess) -> None:
-        """Start a guess if nothing can come of that but a loss of time. All before it has started."""
+        """Start a guess if at worst that loses time. The queue is empty."""
         recipe, compiled, values = guess.recipe, guess.compiled, self._values
         if compiled is None or not compiled.executable.has_run or self.observer or spans.enabled:
             return
@@ -169,6 +170,7 @@ class Launcher:
             raise MissingInput
         if self.observer is not None:
             self.observer(region, recipe)
+            values.release(region.dropped)
         if region.overwritten and recipe.is_light and not compiled.checks:
             values.release(region.overwritten)
         if needs >= _LARGE_BYTES:

@@ -8,6 +8,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
+import deferfuse
 from tests.distributed import ranks
 from tests.fuzzing.running import KINDS, WAYS
 
@@ -26,6 +27,7 @@ if options.ranks > 1 and "RANK" not in os.environ:
 if options.ranks > 1:
     ranks.init(seconds=120)
     # DDP's reducer reads a gradient's memory without calling an op, which a block refuses.
+    options.kinds = [kind for kind in options.kinds if kind != "repeats"]
     options.ways = [way for way in options.ways if way != "block"]
 end, failures = time.monotonic() + 60 * options.minutes, 0
 for seed in itertools.count(options.seed):
@@ -40,5 +42,7 @@ for seed in itertools.count(options.seed):
         dist.broadcast(is_over, 0)
     if is_over:
         break
+counts = deferfuse.stats()
+print(f"{counts.guesses} guesses, of which {counts.misses} missed, and {counts.replays} replays.")
 print(f"Seeds {options.seed} to {seed}, each in {len(options.ways)} ways: {failures} failed.")
 sys.exit(bool(failures))

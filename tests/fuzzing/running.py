@@ -10,8 +10,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 import deferfuse
-from tests.fuzzing import programs, trainings
-from tests.support import forget_history
+from deferfuse.runtime.runtime import runtime
+from tests.fuzzing import programs, repeats, trainings
+from tests.support import (
+    forget_history,
+    forget_recipes,
+    overlapping_everything,
+    without_guesses_or_replays,
+)
 
 WAYS = {
     "fused": torch.tpu.EagerMode.DEFER_AND_FUSE,
@@ -113,4 +119,38 @@ def check_training(seed, way):
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
-KINDS = {"programs": check_program, "training": check_training}
+def _afresh(job, seed, device, scope):
+    """So that two runs cut, pad and compile alike."""
+    forget_history()
+    forget_recipes()
+    if job.is_padded:
+        runtime._pool.forget()
+    # Or so many changes would soon have the step run in pieces, and nothing would be guessed.
+    with contextlib.nullcontext() if job.is_padded else deferfuse.exact_shapes():
+        return repeats.run(job, seed, device, scope)
+
+
+def check_repeats(seed, way, job=None):
+    """Only DeferAndFuse and a block guess or replay."""
+    job = job or repeats.draw(seed)
+    if way not in ("fused", "block"):
+        return
+
+    def run(device, scope):
+        results = _afresh(job, seed, device, scope)
+        if scope is not contextlib.nullcontext or device != "cpu":
+            with without_guesses_or_replays():
+                _assert_equal(results, _afresh(job, seed, device, scope))
+        return results
+
+    is_split = way == "fused" and seed % 7 != 6
+    with (
+        _naming(f"Seed {seed}, {way}, {job}"),
+        overlapping_everything() if is_split else contextlib.nullcontext(),
+    ):
+        results = _both(run, way)
+        if job.follows_the_cpu:
+            torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+KINDS = {"programs": check_program, "training": check_training, "repeats": check_repeats}

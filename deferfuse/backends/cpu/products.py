@@ -14,7 +14,6 @@ from deferfuse.backends.cpu.library import Call, Layout, parts_for
 from deferfuse.compat.jax_internals import hlo, ir, mlir
 
 _GRAIN = 2**20  # multiplications
-_MOST_FOR_A_LOOP = 2**15  # with no more, calling the library takes longer than its work
 # A product of fewer rows takes as long as one of this many, since it waits for memory.
 _FEWEST_ROWS = 8
 # With so few rows, XLA's sum of products reads a weight four times as fast as the library does.
@@ -112,10 +111,8 @@ class _Product:
 
     def suits_library(self) -> bool:
         """XLA makes a loop of any other, which fuses with its neighbours."""
-        is_tiny = self.batch * self.rows * self.columns * self.depth <= _MOST_FOR_A_LOOP
         return (
-            not (is_tiny and _dtype(self.left) == "float32")
-            and _dtype(self.left) == _dtype(self.right) is not None
+            _dtype(self.left) == _dtype(self.right) is not None
             and _dtype(self.operation.result) in (_dtype(self.left), "float32")
             and "algorithm" not in self.operation.attributes
             and min(self.batch * self.rows * self.columns, self.depth) > 1

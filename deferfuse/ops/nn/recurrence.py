@@ -2,7 +2,7 @@
 
 Order 0 of the op is the loop, and each further order is the backward of the one before: it takes
 that one's inputs, results and result gradients, and gives the gradients of its inputs. Order 0 also
-gives what it *recalled*, the hidden state's share of the gates, so that order 1 need not compute that.
+gives what it *recalled*, the hidden state's share of the gates, which saves order 1 a product.
 """
 
 from collections.abc import Callable, Sequence

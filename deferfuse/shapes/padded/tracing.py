@@ -15,9 +15,9 @@ from deferfuse.graph.plan import Size, Step
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import Node
 from deferfuse.ops import views
+from deferfuse.ops.joining import alone
 from deferfuse.ops.registry import OpSpec
 from deferfuse.ops.sizes import is_at_most, varies
-from deferfuse.ops.joining import alone
 from deferfuse.ops.tracing import PlanRun, ProgramFunction
 from deferfuse.shapes import symbols
 from deferfuse.shapes.forms import Access, Form, map_parts

@@ -162,7 +162,7 @@ void scatter_add(Tensors& tensors) {
 inline const std::pair<std::string_view, Kernel> kKernels[] = {
     {"product_by_onednn", product_by_onednn},
     {"product_by_blas", product_by_blas},
-    {"product_by_panels", [](Tensors& tensors, Settings) { multiply_stacks(tensors[0], tensors[1], tensors[2]); }},
+    {"product_by_panels", nullptr},  // it takes no tensors, whose making would outlast a small product
     {"outputs", convolve<kOutputs>},
     {"images", convolve<kImages>},
     {"weights", convolve<kWeights>},
@@ -225,7 +225,7 @@ struct Work {
   std::mutex lock;
   ffi::Error error;
 
-  static at::Tensor part_of(const ffi::AnyBuffer& buffer, const int64_t*& layout, Settings grid, int64_t part) {
+  static Strided part_of(const ffi::AnyBuffer& buffer, const int64_t*& layout, Settings grid, int64_t part) {
     auto dimensions = buffer.dimensions();
     c10::SmallVector<int64_t, 5> sizes(dimensions.size()), strides(dimensions.size());
     for (int64_t at = dimensions.size() - 1, stride = 1; at >= 0; stride *= dimensions[at--])
@@ -240,19 +240,26 @@ struct Work {
       offset += start * strides[axis];
       sizes[axis] = sizes[axis] * (place + 1) / parts - start;
     }
+    return {buffer.untyped_data(), sizes, strides, offset};
+  }
+
+  static at::Tensor tensor_of(const ffi::AnyBuffer& buffer, const Strided& part) {
     c10::Storage storage(c10::Storage::use_byte_size_t(), buffer.size_bytes(), {buffer.untyped_data(), c10::kCPU});
     auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
                                                            c10::scalarTypeToTypeMeta(dtype_of(buffer.element_type())));
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(part.sizes, part.strides, part.offset);
     return tensor;
   }
 
   void run(int64_t part) {
     try {
+      c10::SmallVector<Strided, 4> parts;
+      const int64_t* layout = layouts.data();
+      for (const auto& buffer : buffers) parts.push_back(part_of(buffer, layout, grid, part));
+      if (kernel == nullptr) return multiply_stacks(parts[0], parts[1], parts[2]);
       Unobserved scope;
       Tensors tensors;
-      const int64_t* layout = layouts.data();
-      for (const auto& buffer : buffers) tensors.push_back(part_of(buffer, layout, grid, part));
+      for (size_t index = 0; index < parts.size(); ++index) tensors.push_back(tensor_of(buffers[index], parts[index]));
       kernel(tensors, settings);
     } catch (const std::exception& failure) {
       auto* own = dynamic_cast<const c10::Error*>(&failure);

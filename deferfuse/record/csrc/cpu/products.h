@@ -83,14 +83,20 @@ inline void multiply(const Matrix& left, const Matrix& right, const Matrix& resu
     }
 }
 
+struct Strided {
+  void* data;
+  c10::SmallVector<int64_t, 5> sizes, strides;
+  int64_t offset;
+};
+
 // Each is a stack of matrices, under two axes.
-inline void multiply_stacks(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result) {
+inline void multiply_stacks(const Strided& left, const Strided& right, const Strided& result) {
   thread_local auto panels = std::make_unique_for_overwrite<Panels>();
-  for (int64_t outer = 0; outer < result.size(0); ++outer)
-    for (int64_t inner = 0; inner < result.size(1); ++inner) {
-      auto matrix = [&](const at::Tensor& stack) {
-        auto sizes = stack.sizes(), strides = stack.strides();
-        float* data = static_cast<float*>(stack.data_ptr()) + outer * strides[0] + inner * strides[1];
+  for (int64_t outer = 0; outer < result.sizes[0]; ++outer)
+    for (int64_t inner = 0; inner < result.sizes[1]; ++inner) {
+      auto matrix = [&](const Strided& stack) {
+        const auto &sizes = stack.sizes, &strides = stack.strides;
+        float* data = static_cast<float*>(stack.data) + stack.offset + outer * strides[0] + inner * strides[1];
         // The stride of an axis of one element means nothing, but the micro-kernel checks it.
         if (sizes[3] == 1) return Matrix{data, sizes[2], 1, strides[2], 1};
         if (sizes[2] == 1 && strides[3] == 1) return Matrix{data, 1, sizes[3], sizes[3], 1};
