@@ -136,7 +136,7 @@ def main() -> None:
     count = min(_PROGRAMS_AT_ONCE, max(1, len(os.sched_getaffinity(0)) // len(contenders)))
     groups = [options.programs[at : at + count] for at in range(0, len(options.programs), count)]
     print(
-        "SIMULATED: no device ran these. The host's work is real, and the kernels' times are estimates."
+        "SIMULATED: the host's work is real, the kernels' times are estimates, and no compile ran."
         if is_simulated
         else machine.describe(options.platform)
     )

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -85,7 +86,9 @@ def _roberta(setting: Setting) -> Step:
 def _generation(setting: Setting) -> Step:
     model = _model("CausalLM", "qwen2", dtype=torch.bfloat16, **_QWEN).eval().to(setting.device)
     prompts = cycle([torch.randint(3, 30000, (1, 64)) for _ in range(BATCHES)])
-    options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "pad_token_id": 0}
+    options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    # It reads each token, as the test for the end of a text does, whose answer a simulation lacks.
+    options |= {"pad_token_id": 0, "streamer": SimpleNamespace(put=len, end=lambda: None)}
     if (compiled := setting.wrap(forward := model.forward)) is not forward:
         model.forward = compiled
         options |= {"cache_implementation": "static", "disable_compile": True}

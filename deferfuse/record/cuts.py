@@ -23,7 +23,7 @@ from deferfuse.runtime.runtime import TakeRegion, runtime
 MOST_HELD_BYTES = 2**30
 # A forward and backward pass that makes this much is launched apart from the optimizer's step.
 LARGE_STEP_BYTES = 2**25
-_LEFTOVER_BYTES = 256
+_LEFTOVER_BYTES, _FEW_TENSORS = 256, 4
 
 _CUTS_AT_ONCE = {
     # Cutting where a loop ends lets an outer loop find it in the same phase each time.
@@ -44,6 +44,8 @@ class CutPolicy:
         self.inbox = Inbox()
         # A block's launch reads the user's memory, which may change until the cut.
         self._forecast = Forecast() if around is None else None
+        # As `zero_grad()` does after a batch's upload. A guess should not start beside those.
+        self._frees_before_first_op = True
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None
@@ -76,12 +78,13 @@ class CutPolicy:
     def after_upload(self, identity: int, shape: Sizes) -> None:
         if self._forecast is not None:
             self._forecast.note_upload(identity, shape)
-            if self._forecast.is_waiting and not self._tape.cues_next_op:
+            is_early = self._tape.cues_next_op and self._frees_before_first_op
+            if self._forecast.is_waiting and not is_early:
                 runtime.launch_ahead(self._forecast, self._tape.collect)
 
     def _submit(self, take: TakeRegion, reason: Reason, wait: bool) -> None:
         runtime.submit(take, self.inbox, reason, wait, forecast := self._forecast)
-        # The program may be at its end, so no guess is made until it records another op.
+        # The program may be at its end, so no guess is made until its next op or upload.
         self._tape.cues_next_op = forecast is not None and forecast.has_habits
 
     def keep_whole(self) -> None:
@@ -195,7 +198,8 @@ class CutPolicy:
             self._cut_on(cue, graph, in_autograd)
         if self._tape.cues_next_op and self._forecast is not None:
             self._tape.cues_next_op = False
-            runtime.launch_ahead(self._forecast, self._tape.collect)
+            freed = runtime.launch_ahead(self._forecast, self._tape.collect)
+            self._frees_before_first_op = freed > _FEW_TENSORS
 
     def _cut_on(self, cue: int, graph: int, in_autograd: bool) -> None:
         if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:

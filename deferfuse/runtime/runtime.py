@@ -99,14 +99,15 @@ class Runtime:
             queue.launch_without_waiting()
         return inbox.is_urgent
 
-    def launch_ahead(self, forecast: Forecast, unneeded: Callable[[], Collection[int]]) -> None:
-        """Start the region that is being recorded, if it can be foreseen."""
+    def launch_ahead(self, forecast: Forecast, unneeded: Callable[[], Collection[int]]) -> int:
+        """Start the region that is being recorded, if it can be foreseen. Returns the count of
+        values that were freed first."""
         with self._scheduler.lock:
-            self._let_go(unneeded)
-            if (guess := forecast.guess()) is None:
-                return
-            guess.compiled = self._pool.tier1.get(guess.recipe.key)
-        self._queue.wake(guess)
+            freed = self._let_go(unneeded)
+            if (guess := forecast.guess()) is not None:
+                guess.compiled = self._pool.tier1.get(guess.recipe.key)
+                self._queue.wake(guess)
+        return freed
 
     def flush(self) -> None:
         """Launch all that is queued."""
@@ -219,9 +220,10 @@ class Runtime:
                 queue.retire_finished()
                 queue.free_unneeded()
 
-    def _let_go(self, take: Callable[[], Collection[int]]) -> None:
-        if not self._cut and (ids := take()):
+    def _let_go(self, take: Callable[[], Collection[int]]) -> int:
+        if ids := () if self._cut else take():
             self._queue.unneeded.append((self._last_cut, ids))
+        return len(ids)
 
     def failed_values(self) -> Collection[int]:
         """Those that are known to have failed, without waiting."""

@@ -6,6 +6,7 @@
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <algorithm>
 #include <bit>
 #include <memory>
 #include <mutex>
@@ -80,7 +81,15 @@ struct Origin {
   void add(const Source& operand) {
     operands.push_back(operand);
     digest = mix(mix(digest, operand.origin ? operand.origin->digest : 0), operand.result);
-    calls += operand.origin ? operand.origin->calls : 0;
+  }
+
+  // A compiled graph may take many results of its last call, such as each layer's length.
+  void count_calls() {
+    c10::SmallVector<const Origin*, 4> counted;
+    calls = 1;
+    for (const Source& operand : operands)
+      if (operand.origin && std::find(counted.begin(), counted.end(), operand.origin.get()) == counted.end())
+        calls += counted.emplace_back(operand.origin.get())->calls;
   }
 };
 

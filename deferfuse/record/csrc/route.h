@@ -192,11 +192,14 @@ class Route {
     for (const Words* words : {&origin->numbers, &origin->offsets})
       for (int64_t word : *words) origin->digest = mix(origin->digest, word);
     for (int64_t operand : plan->reads) origin->add(tape.source_of(*call.operands[operand]));
+    origin->count_calls();
   }
 
   bool has_passed_before(const Call& call) {
     note_origin(call);
-    if (passed_checks[origin->digest % passed_checks.size()] == origin->digest) id = plan->unchecked_id;
+    // Going over a long history shortens it, where it would otherwise soon be forgotten.
+    bool is_short = origin->calls <= Origin::kMostCalls / 4;
+    if (is_short && passed_checks[origin->digest % passed_checks.size()] == origin->digest) id = plan->unchecked_id;
     return id != 0;
   }
 
@@ -234,6 +237,7 @@ class Route {
     for (int64_t each : open_lines) tape.lines.push_back(each), tape.has_open_checks = true;
     if (plan->has_effect && tape.collective == nullptr) std::swap(tape.collective, tape.next_collective);
     for (Cell* cell : call.operands) cell->use_by(&tape).touched = tape.recorded;
+    if (is_followed && plan->checked) origin->count_calls();
     if (is_followed && origin->calls > Origin::kMostCalls) is_followed = false;
 
     // A bundle's values are numbered as if its ops had been recorded one by one.

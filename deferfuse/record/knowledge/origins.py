@@ -173,27 +173,30 @@ class _Evaluation:
         """A compiled graph's values. With `still_open`, decide its checks, and add the others."""
         values: dict[int, Facts | None] = {}
 
-        def start(node: Node) -> HostRun:
-            plan = node.plan
-
-            def look_up(read: int) -> Facts | None:
-                if (operand := node.operands[read]) >= 0:
-                    return values.get(operand)
-                is_input = operand != UNINITIALIZED
-                source = operands[FIRST_INPUT - operand] if is_input else (None, operand)
-                return self.facts_of(source, plan.storages[plan.reads[read]])
-
-            own = numbers[node.first_word :], offsets[node.first_offset :]
-            return HostRun(plan, look_up, *own, self._budget)
+        def facts_of(operand: int, kind: ArrayType) -> Facts | None:
+            if operand >= 0:
+                return values.get(operand)
+            is_input = operand != UNINITIALIZED
+            return self.facts_of(operands[FIRST_INPUT - operand] if is_input else (None, operand), kind)
 
         for node, is_needed in tracked.nodes:
             plan = node.plan
             is_asked = still_open is not None and plan.checked
-            if is_asked and not self._passes(start(node), plan.name, plan.line):
-                assert still_open is not None
-                still_open.append(node)
+            if not (is_asked or is_needed):
+                continue
+            reads = [*map(facts_of, node.operands, map(plan.storages.__getitem__, plan.reads))]
+            _, last_word, last_offset, _ = node.end
+            own = numbers[node.first_word : last_word], offsets[node.first_offset : last_offset]
+            # A model's layers all make the same calls on the same small values.
+            name = "passes", (outline := _outline(plan, *own, reads) if is_asked else None)
+            if still_open is not None and is_asked and not _remembered.get(name):
+                run = HostRun(plan, reads.__getitem__, *own, self._budget)
+                if not self._passes(run, plan.name, plan.line):
+                    still_open.append(node)
+                elif outline is not None and not run.uses_cases:
+                    _remembered.put(name, True, _ENTRY_BYTES)
             if is_needed:
-                values.update(zip(node.values, self._results(start(node)), strict=True))
+                values.update(zip(node.values, self._ranges(plan, *own, reads), strict=True))
         return values
 
     def decide(self, plan: Any, numbers: list[int], offsets: list[int], operands: Any) -> Verdict:

@@ -35,6 +35,7 @@ class _Habit:
 
     def __init__(self) -> None:
         self.credit, self.was_right = 0, False
+        self.inputs: Sequence[int] = ()  # in its last round
         # By the lengths of its batch, or if it is padded, by its bounds.
         self.recipes: dict[tuple[bool, Sequence[int]], Recipe] = {}
 
@@ -77,8 +78,8 @@ class Forecast:
     def note_upload(self, identity: int, shape: Sizes) -> None:
         self._events.append((identity, shape))
 
-    def _lengths_in(self, inputs: Sequence[int]) -> Sequence[int]:
-        wanted, events = set(inputs), self._events.copy()
+    def _lengths_in(self, inputs: Sequence[int], habit: _Habit) -> Sequence[int]:
+        wanted, events = set(inputs).difference(habit.inputs), self._events.copy()
         return tuple(chain.from_iterable([shape for each, shape in events if each in wanted]))
 
     def note_cut(self, launch: Launch) -> None:
@@ -89,13 +90,14 @@ class Forecast:
         if recipe is None or not recipe.may_run_ahead:
             rounds.append(_Round(name))
         else:
+            if (habit := self._habits.get(name)) is None:
+                self._habits.put(name, habit := _Habit())
             inputs = recipe.inputs_of(region)
-            lengths, is_padded = self._lengths_in(inputs), recipe.padding is not None
+            lengths, is_padded = self._lengths_in(inputs, habit), recipe.padding is not None
             rounds.append(
                 _Round(name, inputs, lengths, region.numbers, recipe.places_of(region), is_padded)
             )
-            if (habit := self._habits.get(name)) is None:
-                self._habits.put(name, habit := _Habit())
+            habit.inputs = inputs
             habit.note(recipe, lengths)
         if self.has_habits and not (self._period and rounds[-1 - self._period].name == name):
             self._period = trends.period_of([each.name for each in rounds])
@@ -154,7 +156,7 @@ class Forecast:
         return guess if is_trusted else None
 
     def _foreseen(self, earlier: list[_Round], habit: _Habit, inputs: list[int]) -> Guess | None:
-        lengths = self._lengths_in(inputs)
+        lengths = self._lengths_in(inputs, habit)
         recipe = habit.recipes.get((False, lengths))
         earlier = [each for each in earlier if len(each.lengths) == len(lengths)]
         alike = [each for each in earlier if each.is_padded == (recipe is None)]
