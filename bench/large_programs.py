@@ -16,22 +16,39 @@ from bench.setting import BATCHES, Setting, Step, Workload
 
 _NEW_TOKENS, _STENCIL_STEPS = 32, 20
 _QWEN = {
-    "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
-    "num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
 }
 _LLAMA = {
-    "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
     "vocab_size": 49152,
 }
 _LLAMA_1B = {
-    "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
-    "vocab_size": 128256, "dtype": torch.bfloat16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "vocab_size": 128256,
+    "dtype": torch.bfloat16,
 }
 _EXPERTS = {
-    "hidden_size": 1024, "moe_intermediate_size": 768, "num_hidden_layers": 4,
-    "num_attention_heads": 16, "num_experts": 64, "vocab_size": 32000,
+    "hidden_size": 1024,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_experts": 64,
+    "vocab_size": 32000,
 }
 
 

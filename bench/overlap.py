@@ -1,12 +1,13 @@
 """Times steps whose host and device are equally busy, against the longer of the two alone.
 
 The layers sleep, as if their Python were slow. The device alone is the same step without sleep, and
-the host alone is the same step on tiny tensors.
+the host alone is the same step on tiny tensors. DDP runs on two ranks.
 """
 
 import argparse
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -20,7 +21,14 @@ from bench.report import verdict_table
 from bench.targets import Verdict
 
 _LAYERS, _MOST = 8, 1.25
-KINDS = ("training", "inference", "decoding", "padded training", "DDP training")
+KINDS = (
+    "training",
+    "inference",
+    "decoding",
+    "padded training",
+    "DDP training",
+    "spmd_safe DDP training",
+)
 
 
 class _Layer(nn.Linear):
@@ -34,7 +42,7 @@ class _Layer(nn.Linear):
 
 def _make_step(kind: str, width: int, rows: int) -> Callable[[], object]:
     model: nn.Module = nn.Sequential(*(_Layer(width, width) for _ in range(_LAYERS))).to("tpu")
-    if kind == "DDP training":
+    if "DDP" in kind:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer, data = torch.optim.AdamW(model.parameters()), torch.randn(rows, width)
     carried, lengths = [data.to("tpu")], random.Random(0)
@@ -52,6 +60,8 @@ def _make_step(kind: str, width: int, rows: int) -> Callable[[], object]:
         carried[0] = model(carried[0] if kind == "decoding" else data.to("tpu"))
         return carried[0].sum().item()
 
+    if "spmd_safe" in kind:
+        return torch.tpu.distributed.spmd_safe(train)
     return train if "training" in kind else infer
 
 
@@ -77,6 +87,8 @@ def measure(kind: str, width: int, steps: int) -> Verdict:
         tiny = _make_step(kind.removeprefix("padded "), 8, 8)
         _seconds(tiny, 0, 2)
     for _ in range(3):
+        if dist.is_initialized():
+            dist.barrier()
         busy.append(machine.cores_in_use())
         with deferfuse.exact_shapes():
             host = _seconds(tiny, nap, steps)
@@ -87,19 +99,27 @@ def measure(kind: str, width: int, steps: int) -> Verdict:
     return Verdict(title, statistics.median(ratios), at_most=_MOST)
 
 
+def _measure_all(rank: int, kinds: list[str], options: argparse.Namespace, folder: str) -> None:
+    torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
+    if folder:
+        dist.init_process_group("tpu_dist", f"file://{folder}/store", rank=rank, world_size=2)
+    verdicts = [measure(kind, options.width, options.steps) for kind in kinds]
+    if verdicts and rank == 0:
+        print(verdict_table(verdicts), flush=True)
+    if folder:
+        dist.destroy_process_group()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overlap", description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=12, help="in each turn")
     options = parser.parse_args()
-    torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
-    verdicts = []
-    for kind in options.kinds:
-        if kind == "DDP training":
-            dist.init_process_group("tpu_dist", store=dist.HashStore(), rank=0, world_size=1)
-        verdicts.append(measure(kind, options.width, options.steps))
-    print(verdict_table(verdicts))
+    _measure_all(0, [kind for kind in options.kinds if "DDP" not in kind], options, "")
+    if shared := [kind for kind in options.kinds if "DDP" in kind]:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(_measure_all, (shared, options, folder), 2)
 
 
 if __name__ == "__main__":

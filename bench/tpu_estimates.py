@@ -8,9 +8,10 @@ import torch
 from bench.report import heading, row
 from bench.setting import Setting
 from bench.workloads import WORKLOADS
+from deferfuse.backends import hollow
 from deferfuse.backends.offline.targets import TARGETS
 from deferfuse.diagnostics.findings import findings
-from deferfuse.diagnostics.survey import surveying
+from deferfuse.diagnostics.survey import planning_for, surveying
 
 QUICK = ("chain", "norm", "adamw", "mlp")
 _MODES = (torch.tpu.EagerMode.DEFER_NEVER, torch.tpu.EagerMode.DEFER_AND_FUSE)
@@ -22,8 +23,9 @@ def estimate(name: str, mode: torch.tpu.EagerMode, target: str) -> tuple[int, in
     torch.manual_seed(0)
     with torch.tpu.set_eager_mode(mode):
         step = WORKLOADS[name].make(Setting("tpu"))
-        step()
-        torch.tpu.synchronize()
+        with planning_for(target):
+            step()
+            torch.tpu.synchronize()
         with surveying(target) as survey:
             result = step()
             torch.tpu.synchronize()
@@ -33,7 +35,7 @@ def estimate(name: str, mode: torch.tpu.EagerMode, target: str) -> tuple[int, in
     if not found["ok"] or found["fallbacks"]:
         raise RuntimeError(f"{name} does not wholly compile for {target}: {found}")
     moved = sum(graph["launches"] * graph["bytes_moved"] for graph in graphs)
-    return sum(graph["launches"] for graph in graphs), moved, found["peak_hbm_bytes"]
+    return sum(graph["launches"] for graph in graphs), moved, found["steady_peak_hbm_bytes"]
 
 
 def main() -> None:
@@ -43,6 +45,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+    if any(WORKLOADS[name].needs_gpu for name in options.workloads):
+        hollow.on_read = lambda dtype: None  # shapes alone will do, and these are large
     print(f"Estimates by the compiler for {options.target}, as Strict / DeferAndFuse.\n")
     print(heading(["Workload", "Launches", "MiB moved", "Ratio", "Peak HBM, MiB", "Ratio"]))
     for name in options.workloads or QUICK:

@@ -30,9 +30,9 @@ class SurveyedGraph:
     launches: int = 0
     # The most that tensors which the program does not read held on the device at its launch.
     other_bytes: int = 0
-    # The same at its last launch. One that can start ahead does so beside more tensors.
-    steady_other_bytes: int = 0
     holdings: Holdings = field(default_factory=Holdings)  # of all tensors, at that launch
+    # `other_bytes` at its last launch. One that can start ahead does so beside more tensors.
+    steady_other_bytes: int = 0
 
 
 @dataclass
@@ -91,6 +91,7 @@ class Survey:
             read = sum(each.nbytes for each in program.inputs.values())
             others = max(runtime.bytes_held(()) - read, 0) + native.shim.unwritten_bytes()
             graph = SurveyedGraph(key, program, None, 0, others, self.owners.measure())
+            graph.steady_other_bytes = others
             self.graphs.setdefault(key, graph)
 
 

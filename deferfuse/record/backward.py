@@ -133,7 +133,8 @@ class _Lesson:
         if tape.counts() != (recorded, pending):
             raise _Unrepeatable
         nodes = self._nodes(program[words:], count, cells)
-        template, ends = [], []
+        template: list[int] = []
+        ends = []
         for node in nodes:
             template += node.plan.id, *node.operands
             value, word, offset, _ = node.end

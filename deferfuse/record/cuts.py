@@ -23,6 +23,8 @@ from deferfuse.runtime.runtime import TakeRegion, runtime
 MOST_HELD_BYTES = 2**30
 # A forward and backward pass that makes this much is launched apart from the optimizer's step.
 LARGE_STEP_BYTES = 2**25
+# A cut before the backward pass makes a buffer of each saved tensor, which beyond this is too dear.
+_MOST_EARLY_BYTES = 2**32
 _LEFTOVER_BYTES, _FEW_TENSORS = 256, 4
 
 _CUTS_AT_ONCE = {
@@ -46,6 +48,7 @@ class CutPolicy:
         self._forecast = Forecast() if around is None else None
         # As `zero_grad()` does after a batch's upload. A guess should not start beside those.
         self._frees_before_first_op = True
+        self.fuses_collectives = False
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None
@@ -137,6 +140,14 @@ class CutPolicy:
         fault = self.inbox.take() or otherwise
         assert fault is not None
         raise fault.at_call() if at_call else fault.later()
+
+    def begin_backward(self) -> None:
+        """A region with collectives is never launched ahead, so its forward pass goes apart."""
+        self.wait_for_checks()
+        tape = self._tape
+        is_worth_it = tape.seconds >= WORTH_OVERLAP and tape.made_bytes <= _MOST_EARLY_BYTES
+        if self.fuses_collectives and is_worth_it:
+            self.cut(Reason.FORWARD)
 
     def end_backward(self) -> None:
         """If a large step does not fit, that is raised before a scaler or an optimizer moves on.

@@ -132,8 +132,9 @@ def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
     @untraced
     def run(roots: Any, gradients: Any, keeps_graph: bool, *rest: Any, **keywords: Any) -> Any:
         own = own_frontends() if is_started() else []
+        is_outermost = not torch_internals.is_in_backward()
         for frontend in own:
-            frontend.cuts.wait_for_checks()
+            (frontend.cuts.begin_backward if is_outermost else frontend.cuts.wait_for_checks)()
         engine = functools.partial(run_engine, roots, gradients, keeps_graph, *rest, **keywords)
         # The rest are `create_graph` and `inputs`.
         if keywords.get("accumulate_grad") and rest and not any(rest):
@@ -145,7 +146,7 @@ def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
             frontend.cuts.wait_for_checks()
         # While a graph is kept, a cut would make a buffer of each activation that it has saved.
         is_last = keywords.get("accumulate_grad") and not keeps_graph
-        for frontend in own if is_last and not torch_internals.is_in_backward() else ():
+        for frontend in own if is_last and is_outermost else ():
             frontend.cuts.end_backward()
         return results
 

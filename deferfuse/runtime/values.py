@@ -61,14 +61,14 @@ class ValueTable:
     def arguments_for(self, recipe: Recipe, ids: Sequence[int]) -> list[Buffer] | None:
         """For a guess, which may name values that are gone or do not fit. It changes no value."""
         sizes, expected = [*map(self.meter.sizes.get, ids)], recipe.footprint.inputs
-        if None in sizes or len(sizes) != len(expected):
+        if len(sizes) != len(expected) or not all(map(self.buffers.__contains__, ids)):
             return None
-        arguments = [*map(self.buffers.get, ids)]
+        arguments = [*map(self.buffers.__getitem__, ids)]
         if recipe.padding is None:
             return arguments if sizes == expected else None
         for at, wanted in enumerate(recipe.program.inputs.values()):
             if (buffer := arguments[at]).shape != wanted.shape:
-                true = self.true_shapes.get(ids[at], buffer.shape)
+                true: Sizes = self.true_shapes.get(ids[at]) or buffer.shape
                 is_alike = buffer.dtype == wanted.dtype and len(true) == wanted.ndim
                 if not is_alike or any(map(int.__gt__, true, wanted.shape)):
                     return None

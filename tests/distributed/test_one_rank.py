@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import deferfuse
 from deferfuse import config
-from tests.support import ROOT, run_python
+from tests.support import ROOT, overlapping_everything, run_python
 
 
 @pytest.fixture
@@ -58,6 +58,23 @@ def test_the_handshake_stage_is_read_as_typed(monkeypatch):
     monkeypatch.setenv(variable, "always")
     with pytest.raises(deferfuse.ConfigurationError, match=f"{variable}.*COMPILE_STAGE"):
         config.handshake_stage()
+
+
+def test_a_fused_steps_forward_pass_is_launched_ahead(alone):
+    weight = torch.ones(3).to("tpu").requires_grad_()
+
+    @torch.tpu.distributed.spmd_safe
+    def step(batch):
+        (weight * batch).square().sum().backward()
+        dist.all_reduce(weight.grad)
+
+    with overlapping_everything():
+        for turn in range(1, 9):
+            weight.grad = None
+            step(torch.full((3,), float(turn)).to("tpu"))
+            assert weight.grad.tolist() == [2 * turn**2] * 3
+        counts = deferfuse.stats()
+    assert counts.materializations["forward"] == 8 and counts.guesses > 0 == counts.misses
 
 
 def test_spmd_safe_needs_a_function():

@@ -199,6 +199,22 @@ def test_a_compiled_graphs_integers_keep_their_range(fused):
     assert not is_compiled_with_a_check()
 
 
+def test_a_compiled_decoders_lengths_stay_known(fused):
+    def decode(table, *lengths):
+        rows = [table[each] for each in lengths]
+        for each in lengths:
+            each += 1
+        return sum(rows)
+
+    run, table = compiled_on("tpu", decode), torch.arange(30.0).to("tpu")
+    for _ in range(2):
+        lengths = [torch.zeros(1, dtype=torch.long).to("tpu") for _ in range(24)]
+        assert [run(table, *lengths).item() for _ in range(30)] == [*range(0, 720, 24)]
+        with pytest.raises(IndexError):
+            run(table, *lengths)
+    assert "check" not in deferfuse.stats().materializations
+
+
 EXPRESSIONS = (
     *("a + b", "a - 3 * b", "7 - a", "a * b", "-a", "a.abs()", "a & b", "a & 5", "a // 3"),
     *("a // (b.abs() + 1).clamp(1, 9)", "a % 5", "a.fmod(4)", "a.div(2, rounding_mode='trunc')"),

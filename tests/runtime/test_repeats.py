@@ -219,3 +219,17 @@ def test_a_moving_offset_compiles_a_constant_number_of_times(access, strict):
     modes = torch.tpu.EagerMode
     with torch.tpu.set_eager_mode(modes.DEFER_NEVER if strict else modes.DEFER_AND_FUSE):
         assert_matches_cpu(program, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_deep_models_step_is_not_split_for_its_length(regions, trains):
+    def layer():
+        return torch.nn.TransformerEncoderLayer(4, 1, 4, dropout=0, norm_first=True)
+
+    model, batch = torch.nn.Sequential(*(layer() for _ in range(220))).to("tpu"), on_device(3, 4)
+    with torch.set_grad_enabled(trains):
+        loss = model(batch).sum()
+    if trains:
+        loss.backward(retain_graph=True)
+    least = loops.LONGEST_REGION if trains else loops.PATIENT_LENGTH
+    assert not regions and deferfuse.stats().pending_ops > least

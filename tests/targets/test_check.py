@@ -74,6 +74,20 @@ def test_tensors_that_wait_on_the_device_count_against_its_memory(target, monkey
     assert "of other tensors" in findings(target, survey)["graphs"][0]["problem"]
 
 
+def test_the_steady_peak_leaves_out_what_came_before_the_loop(target, script, capfd):
+    path = script(
+        FUSED,
+        "torch.ones(2**22).to('tpu').cumsum(0).cpu()",
+        "weight = torch.nn.Parameter(torch.ones(2**10).to('tpu'))",
+        "optimizer = torch.optim.SGD([weight])",
+        "for _ in range(3): weight.sin().sum().backward(); optimizer.step(); optimizer.zero_grad()",
+        "weight.cpu()",
+    )
+    assert main(["check", "--target", target, "--json", path]) == 0
+    found = json.loads(capfd.readouterr().out)
+    assert 2**12 <= found["steady_peak_hbm_bytes"] < 2**20 < found["peak_hbm_bytes"]
+
+
 def test_a_compile_that_crawls_is_stopped(libtpu, script, capfd, erfc_lowered_as):
     erfc_lowered_as(lambda x: lax.div(x.astype("int64"), (x * x).astype("int64")))
     path = script(FUSED, "y = torch.ones(300).to('tpu').erfc()")

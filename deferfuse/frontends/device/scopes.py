@@ -34,15 +34,17 @@ this_thread = _ThisThread()
 differences: list[str] = []  # between the ranks' regions, in a scope that Debug mode checks
 
 
-def _cut(mode: EagerMode) -> None:
+def _cut(mode: EagerMode, enters_spmd_safe: bool = False) -> None:
     if not identity.is_active():
         return
     from deferfuse.frontends.device.threads import own_cuts
 
+    own_cuts().fuses_collectives = False
     if mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING:
         own_cuts().cut_and_check(Reason.COLLECTIVE)
     else:
         own_cuts().cut(Reason.COLLECTIVE, wait=mode is not EagerMode.DEFER_AND_FUSE)
+    own_cuts().fuses_collectives = enters_spmd_safe
 
 
 @untraced
@@ -53,7 +55,7 @@ def _enter(is_spmd_safe: bool, is_compiled: bool) -> Callable[[], None]:
         return untraced(lambda: None)
     is_debug = outer.is_debug or mode is EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING
     # What comes before and after may differ between ranks, so it gets regions of its own.
-    _cut(EagerMode.DEFER_AND_FUSE)
+    _cut(EagerMode.DEFER_AND_FUSE, is_spmd_safe)
     this_thread.scope = Scope(is_spmd_safe, is_compiled, is_debug)
     deferring = modes.set_eager_mode(EagerMode.DEFER_AND_FUSE)
 

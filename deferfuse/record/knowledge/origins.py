@@ -177,7 +177,9 @@ class _Evaluation:
             if operand >= 0:
                 return values.get(operand)
             is_input = operand != UNINITIALIZED
-            return self.facts_of(operands[FIRST_INPUT - operand] if is_input else (None, operand), kind)
+            return self.facts_of(
+                operands[FIRST_INPUT - operand] if is_input else (None, operand), kind
+            )
 
         for node, is_needed in tracked.nodes:
             plan = node.plan

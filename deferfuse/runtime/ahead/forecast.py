@@ -3,6 +3,7 @@
 Nothing here bears on a value. A guess is used only if it is the very launch that the cut asks for.
 """
 
+import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import chain
@@ -51,7 +52,7 @@ class _Habit:
     def padded_for(self, sizes: Sequence[int]) -> Recipe | None:
         bounds = (highest for is_padded, highest in self.recipes if is_padded)
         fitting = [each for each in bounds if all(map(int.__le__, sizes, each))]
-        return self.recipes[True, min(fitting)] if fitting else None
+        return self.recipes[True, min(fitting, key=math.prod)] if fitting else None
 
     def judge(self, is_right: bool) -> None:
         credit = self.credit + (1 if is_right else -_COST_OF_A_MISS * self.was_right)
