@@ -5,8 +5,9 @@ with anything in it that runs Python is left to the engine. csrc/backward.h walk
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from dataclasses import dataclass, field, replace
+from itertools import compress, count
+from operator import itemgetter, ne
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from deferfuse.backends.pjrt import client
 from deferfuse.cache.probation import Sightings
 from deferfuse.compat.torch_internals import is_autograd_observed
 from deferfuse.counters import counters
+from deferfuse.graph.fingerprint import fingerprint
 from deferfuse.graph.region import FIRST_INPUT, UNINITIALIZED, Bundle, Node, decode_nodes, unpack
 from deferfuse.liveness.analysis import ancestors_in
 from deferfuse.ops.dtypes import array_type
@@ -30,12 +32,26 @@ _PATIENCE, _SAMPLING = 256, 7
 _NO_TENSOR = -1
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Replay:
     native: Any
+    digest: int  # of all that it records and makes
     numbers: list[int]
     checks: TrackedBundle
     checked_tensors: list[int]
+    placement: int
+    starts: list[int]  # the offset of each tensor when it was learnt
+    # The tensors with which the engine has been seen to record the same at another offset. A few
+    # formulas do not, such as that of `slice_scatter`. None once this has turned out to be one.
+    movable: set[int] | None = field(default_factory=set)
+
+    def moved(self, starts: list[int]) -> set[int]:
+        return set(compress(count(), map(ne, self.starts, starts)))
+
+    def fits(self, walk: Any) -> bool:
+        return walk.placement == self.placement or self.moved(walk.starts()) <= (
+            self.movable or set()
+        )
 
     def passes_checks(self, walk: Any) -> bool:
         """An index may have been changed since the forward pass, behind autograd's back."""
@@ -51,7 +67,7 @@ class _Lesson:
     """Looks at a tape before and after the engine runs. It keeps no saved tensor alive."""
 
     def __init__(self, tape: Any, walk: Any) -> None:
-        self._tape, self._key = tape, walk.key
+        self._tape, self._key, self._placement = tape, walk.key, walk.placement
         self._counts, self._detours, self._made = tape.counts(), tape.detours, tape.made_bytes
         self._start = tape.lengths
         self._leaves = walk.leaves()
@@ -64,7 +80,7 @@ class _Lesson:
             self._by_value.setdefault(value, index)
             self._layouts.append((offset, width))
 
-    def _nodes(self, program: list[int], count: int, cells: list[int]) -> list[Node]:
+    def _nodes(self, program: list[int], length: int, cells: list[int]) -> list[Node]:
         first = self._start[3]
 
         def renumbered(operand: int) -> int:
@@ -78,7 +94,7 @@ class _Lesson:
                 raise _Unrepeatable
             return FIRST_INPUT - tensor
 
-        nodes = decode_nodes(program, count, known_plans)
+        nodes = decode_nodes(program, length, known_plans)
         for node in nodes:
             if node.plan.checked or node.plan.random or node.plan.has_effect:
                 raise _Unrepeatable
@@ -122,17 +138,17 @@ class _Lesson:
     def learnt(self) -> _Replay:
         tape, (words, numbers, offsets, _) = self._tape, self._start
         recorded, pending = tape.counts()
-        count = recorded - self._counts[0]
-        if not count or pending - self._counts[1] != count or tape.detours != self._detours:
+        length = recorded - self._counts[0]
+        if not length or pending - self._counts[1] != length or tape.detours != self._detours:
             raise _Unrepeatable
         program, _, all_offsets, live = tape.peek([])
-        tokens, own_numbers = unpack(tape.tokens())[-count:], tape.numbers[numbers:]
+        tokens, own_numbers = unpack(tape.tokens())[-length:], tape.numbers[numbers:]
         cells, made = tape.cells_met, tape.made_bytes - self._made
         results = self._results(set(live))
         # Another thread may have cut the tape while it was being read.
         if tape.counts() != (recorded, pending):
             raise _Unrepeatable
-        nodes = self._nodes(program[words:], count, cells)
+        nodes = self._nodes(program[words:], length, cells)
         template: list[int] = []
         ends = []
         for node in nodes:
@@ -142,7 +158,7 @@ class _Lesson:
         shifts = self._offsets(nodes, all_offsets[offsets:])
         seconds = client.planning_backend().seconds_for([node.plan for node in nodes])
         # As a bundle, it keeps its plans known.
-        known_plans[self._key] = Bundle(self._key, nodes, 0)
+        known_plans.setdefault(self._key, Bundle(self._key, nodes, 0))
         checked = [replace(node, plan=node.plan.with_checks or node.plan) for node in nodes]
         checks, _ = tracked_in(Bundle(self._key, checked, 0), ())
         reads = {FIRST_INPUT - each for node, _ in checks.nodes for each in node.operands}
@@ -150,9 +166,12 @@ class _Lesson:
             native.shim.Replay(
                 template, tokens, own_numbers, ends, shifts, *results, made, seconds
             ),
+            fingerprint((template, own_numbers, shifts, results)),
             own_numbers,
             checks,
             [tensor for tensor in reads if tensor >= 0],
+            self._placement,
+            [start for start, _ in self._layouts],
         )
 
 
@@ -189,7 +208,9 @@ class Replays:
         lesson = None
         if (walk := self._walk(tapes, roots, gradients)) is not None:
             key = walk.key
-            if (replay := self._known.get(key)) is not None:
+            if (replay := self._known.get(key)) is not None and not replay.fits(walk):
+                lesson = None if replay.movable is None else _Lesson(walk.tape, walk)
+            elif replay is not None:
                 self._misses = 0
                 if replay.passes_checks(walk) and walk.repeat(replay.native, keeps_graph):
                     counters.replays += 1
@@ -204,15 +225,22 @@ class Replays:
     def _learn(self, key: int, lesson: _Lesson) -> None:
         if self._op_count > _MOST_OPS:
             self.forget()
+        known = self._known.get(key)
         try:
-            self._known[key] = replay = lesson.learnt()
+            replay = lesson.learnt()
         except _Unrepeatable:
             # A plan may have been made just now, or a cut have been due. So it gets another chance.
             if self._sightings.is_repeat((key, "failed")):
-                self._known[key] = None
+                self._known[key] = known and replace(known, movable=None)
                 self._op_count += 1
-        else:
+            return
+        if known is None:
+            self._known[key] = replay
             self._op_count += len(replay.checks.bundle.nodes)
+        elif known.movable is not None and replay.digest == known.digest:
+            known.movable |= known.moved(replay.starts)
+        else:
+            known.movable = None
 
 
 replays = Replays()

@@ -46,8 +46,9 @@ class CutPolicy:
         self.inbox = Inbox()
         # A block's launch reads the user's memory, which may change until the cut.
         self._forecast = Forecast() if around is None else None
-        # As `zero_grad()` does after a batch's upload. A guess should not start beside those.
-        self._frees_before_first_op = True
+        # A guess starts at its batch's upload, unless last time something came before the first op:
+        # `zero_grad()`, whose memory the guess should not come on top of, or a stopwatch's sync.
+        self._guesses_at_upload = self._has_uploaded = self._has_paused = False
         self.fuses_collectives = False
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
@@ -81,11 +82,14 @@ class CutPolicy:
     def after_upload(self, identity: int, shape: Sizes) -> None:
         if self._forecast is not None:
             self._forecast.note_upload(identity, shape)
-            is_early = self._tape.cues_next_op and self._frees_before_first_op
+            self._has_uploaded = True
+            is_early = self._tape.cues_next_op and not self._guesses_at_upload
             if self._forecast.is_waiting and not is_early:
                 runtime.launch_ahead(self._forecast, self._tape.collect)
 
     def _submit(self, take: TakeRegion, reason: Reason, wait: bool) -> None:
+        self._has_paused |= self._has_uploaded and self._tape.cues_next_op
+        self._has_uploaded = False
         runtime.submit(take, self.inbox, reason, wait, forecast := self._forecast)
         # The program may be at its end, so no guess is made until its next op or upload.
         self._tape.cues_next_op = forecast is not None and forecast.has_habits
@@ -210,7 +214,8 @@ class CutPolicy:
         if self._tape.cues_next_op and self._forecast is not None:
             self._tape.cues_next_op = False
             freed = runtime.launch_ahead(self._forecast, self._tape.collect)
-            self._frees_before_first_op = freed > _FEW_TENSORS
+            self._guesses_at_upload = freed <= _FEW_TENSORS and not self._has_paused
+            self._has_paused = False
 
     def _cut_on(self, cue: int, graph: int, in_autograd: bool) -> None:
         if graph >= 0 and (reason := self._before_graph(graph, in_autograd)) is not None:

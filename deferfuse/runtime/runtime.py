@@ -109,6 +109,13 @@ class Runtime:
                 self._queue.wake(guess)
         return freed
 
+    def drop_guess(self) -> None:
+        """Give back its memory. If it was right, its region is launched at the cut."""
+        with self._queue.turn:
+            self._queue.launch_what_is_ready()
+            self._launcher.drop_guess()
+            self._queue.free_unneeded()
+
     def flush(self) -> None:
         """Launch all that is queued."""
         self._queue.launch_through(math.inf)
@@ -163,9 +170,7 @@ class Runtime:
     def _upload_with_more_room(self, array: np.ndarray) -> buffers.Buffer:
         """A guess may hold memory, and so may the inputs of queued launches."""
         self.catch_up()
-        with self._queue.turn:
-            self._launcher.drop_guess()
-            self._queue.free_unneeded()
+        self.drop_guess()
         try:
             return buffers.upload(array)
         except DeviceError as error:
@@ -184,9 +189,11 @@ class Runtime:
         values, region = self._values, identity - identity % ID_BLOCK
         if any(each.position == region for each in self._queue.launches.copy()):
             self._queue.launch_for_read(region)
+        # The launch thread may be padding the value just now, or taking its padding off.
+        true = values.true_shapes.get(identity)
         if (buffer := values.buffers.get(identity)) is None:
             return values.failed.get(identity)
-        true = values.true_shapes.get(identity)
+        true = true or values.true_shapes.get(identity)
         try:
             array = buffers.download(buffer)
         except DeviceError as error:
@@ -231,6 +238,7 @@ class Runtime:
 
     def memory(self, reset_peak: bool = False, reset_totals: bool = False) -> MemoryFigures:
         with self._queue.turn:
+            self._queue.launch_what_is_ready()
             self._queue.free_unneeded()
             return self._values.meter.figures(self._values.buffers, reset_peak, reset_totals)
 

@@ -157,6 +157,14 @@ def _in_anomaly_mode(loss):
         loss.backward()
 
 
+def _from_a_moving_seed(run):
+    def backward(loss):
+        pair = torch.stack([loss, loss / 2]).select_scatter(loss.square(), 0, 1)
+        pair.backward(run.data[run.start, :2])
+
+    return backward
+
+
 def _reload(run):
     run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
 
@@ -215,6 +223,7 @@ CHANGES = {
     "a seed of its own": _setting(
         "backward", lambda run: lambda loss: loss.backward(loss.detach() / 2)
     ),
+    "a moving seed": _setting("backward", _from_a_moving_seed),
     "some inputs": _setting(
         "backward", lambda run: lambda loss: loss.backward(inputs=[run.head.weight])
     ),

@@ -93,7 +93,38 @@ def test_a_saved_slice_may_move():
         )
 
     assert_matches_cpu(program)
-    assert deferfuse.stats().replays == 5 - LEARNING
+    assert deferfuse.stats().replays == 5 - LEARNING - 1  # the engine shows that it may
+
+
+SCATTERS = {
+    "slice": lambda base, part: base.slice_scatter(part, 0, 1, 3),
+    "as_strided": lambda base, part: base.as_strided_scatter(part, (2,), (1,), 1),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_a_formula_that_goes_by_its_gradients_own_offset_is_not_moved(name):
+    def program(device):
+        seeds, found = torch.randn(6, 4).to(device), []
+        weights = leaves(device, (4,), (2,))
+        for seed in seeds:
+            SCATTERS[name](*(each.sin() for each in weights)).backward(seed)
+            for each in weights:
+                found.append(each.grad.cpu())
+                each.grad = None
+        return found
+
+    assert_matches_cpu(program)
+
+
+def test_a_block_adds_to_a_single_number_in_a_flat_gradient():
+    flat, (vector, number) = torch.zeros(5), leaves("cpu", (4,), ())
+    vector.grad, number.grad = flat[:4], flat[4]
+    for _ in range(5):
+        flat.zero_()
+        with deferfuse.defer_and_fuse():
+            (vector * number).sum().backward()
+        torch.testing.assert_close(flat, torch.cat([number.expand(4), vector.sum()[None]]).detach())
 
 
 def late(turn, usual, other):

@@ -149,6 +149,22 @@ def test_a_loop_that_has_ended_launches_nothing_more(weight):
     assert runtime._launcher._ahead is None
 
 
+def test_emptying_the_cache_frees_a_guess(weight):
+    batch = torch.ones(2, 3).to("tpu")
+    wait_for_the_guess()
+    torch.tpu.empty_cache()
+    assert runtime._launcher._ahead is None and scaled(weight, batch) == 36
+
+
+def test_no_guess_starts_before_a_stopwatch_that_follows_the_upload(weight):
+    for _ in range(3):
+        before, batch = deferfuse.stats().guesses, torch.ones(2, 3).to("tpu")
+        torch.tpu.synchronize()
+        early = deferfuse.stats().guesses
+        assert scaled(weight, batch) == 36
+    assert before == early == deferfuse.stats().guesses - 1
+
+
 def test_a_bad_batch_that_was_launched_ahead_raises_at_its_call():
     table = torch.arange(8.0).view(4, 2).to("tpu")
 

@@ -24,13 +24,15 @@ def reset_totals() -> None:
     runtime.memory(reset_totals=True)
 
 
-def empty_cache() -> None:
+def empty_cache(keeps_guess: bool = False) -> None:
     collect()
+    if not keeps_guess:
+        runtime.drop_guess()
     client.backend().give_back_memory()
 
 
 def free_and_total() -> tuple[int, int]:
-    empty_cache()
+    empty_cache(keeps_guess=True)
     # A TPU sets memory aside for its programs' temporaries, apart from what is in use.
     reserved = (client.device().memory_stats() or {}).get("bytes_reserved", 0)
     return max(0, client.free_memory() - reserved), client.total_memory()

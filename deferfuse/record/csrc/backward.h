@@ -46,6 +46,7 @@ class BackwardPass {
 
   Tape& tape;
   int64_t key = 1;
+  int64_t placement = 1;            // stands for where in their storages the tensors begin
   std::vector<at::Tensor> tensors;  // all that it may read or write
   std::vector<Cell*> cells;         // of each, or null for a number
   std::vector<Leaf*> leaves;
@@ -175,11 +176,13 @@ class BackwardPass {
         continue;
       }
       // A storage's offsets may move together, as those of a batch that is a slice of the data do.
+      placement = mix(placement, impl->storage_offset());
       if (cell->operand == int64_t(first_offsets.size())) first_offsets.push_back(impl->storage_offset());
       call.put((impl->storage_offset() - first_offsets[cell->operand]) * 2 + (tape.contents_of(*cell) == kUninitialized));
     }
     for (int64_t word : call.signature) put(word);
-    return true;
+    // A block takes a known 0-dim gradient for a number, which cannot be added to.
+    return std::all_of(earlier.begin(), earlier.end(), [&](int64_t tensor) { return tensor < 0 || cells[tensor]; });
   }
 
   bool append(const Replay& replay, std::vector<at::Tensor>& made) {

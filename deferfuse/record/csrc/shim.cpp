@@ -291,6 +291,12 @@ void bind_backward(py::module_& module) {
   py::class_<BackwardPass>(module, "BackwardPass")
       .def_static("of", &BackwardPass::of)
       .def_readonly("key", &BackwardPass::key)
+      .def_readonly("placement", &BackwardPass::placement)
+      .def("starts", [](BackwardPass& pass) {
+        Words starts;
+        for (const auto& tensor : pass.tensors) starts.push_back(tensor.storage_offset());
+        return starts;
+      })
       .def_property_readonly("tape", [](BackwardPass& pass) { return &pass.tape; }, py::return_value_policy::reference)
       // Each leaf, with the number of the gradient that it has, or -1.
       .def("leaves", [](BackwardPass& pass) {
