@@ -13,7 +13,6 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 import deferfuse
-from deferfuse.backends.base import WORTH_OVERLAP
 from deferfuse.backends.pjrt import client
 from deferfuse.compat.torch_internals import unobserved
 from deferfuse.frontends.device import transfers
@@ -162,7 +161,7 @@ def forget_recipes():
 def overlapping_everything():
     """Tiny regions count as long ones, so that they are launched ahead, from the launch thread."""
     try:
-        with mock.patch.object(type(client.backend()), "op_seconds", WORTH_OVERLAP):
+        with mock.patch.object(type(client.backend()), "overlap_seconds", 0):
             forget_recipes()
             yield
     finally:

@@ -16,8 +16,6 @@ from deferfuse.graph.plan import Plan
 Options = Mapping[str, bool | int | str]
 
 _SLACK_BYTES = 2**22
-# Work that takes the device this many seconds is worth starting while the host still records it.
-WORTH_OVERLAP = 1e-3
 
 
 class Backend:
@@ -62,6 +60,8 @@ class Backend:
     flop_rate: ClassVar[float] = 4e14
     byte_rate: ClassVar[float] = 2e12
     op_seconds: ClassVar[float] = 2e-6
+    # Work that takes this long is worth starting while the host still records it.
+    overlap_seconds: ClassVar[float] = 1e-3
 
     _supplied = 0
 

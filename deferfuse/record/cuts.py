@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from deferfuse.backends.base import WORTH_OVERLAP
+from deferfuse.backends.pjrt import client
 from deferfuse.compat.untraced import untraced
 from deferfuse.graph.arrays import Sizes
 from deferfuse.graph.cuts import FIRST_CHECKPOINT, Cue, Reason
@@ -145,12 +145,17 @@ class CutPolicy:
         assert fault is not None
         raise fault.at_call() if at_call else fault.later()
 
+    def _is_long(self) -> bool:
+        return self._tape.seconds >= client.planning_backend().overlap_seconds
+
     def begin_backward(self) -> None:
         """A region with collectives is never launched ahead, so its forward pass goes apart."""
         self.wait_for_checks()
-        tape = self._tape
-        is_worth_it = tape.seconds >= WORTH_OVERLAP and tape.made_bytes <= _MOST_EARLY_BYTES
-        if self.fuses_collectives and is_worth_it:
+        if (
+            self.fuses_collectives
+            and self._is_long()
+            and self._tape.made_bytes <= _MOST_EARLY_BYTES
+        ):
             self.cut(Reason.FORWARD)
 
     def end_backward(self) -> None:
@@ -161,7 +166,7 @@ class CutPolicy:
             runtime.confirm(self.inbox, only_new=True)
             if self.inbox.is_urgent:
                 self.raise_fault()
-        elif self._forecast is not None and self._tape.seconds >= WORTH_OVERLAP:
+        elif self._forecast is not None and self._is_long():
             self.cut(Reason.BACKWARD)
 
     def expect_check(self, line: str, overwrites: bool) -> None:

@@ -5,7 +5,6 @@ from itertools import count
 
 import numpy as np
 
-from deferfuse.backends.base import WORTH_OVERLAP
 from deferfuse.backends.pjrt import client
 from deferfuse.backends.pjrt.buffers import Buffer, upload
 from deferfuse.cache.key import CacheKey
@@ -36,8 +35,8 @@ def padded_key(padding: Padding) -> CacheKey:
 
 
 def is_worth_overlap(nodes: Sequence[Node]) -> bool:
-    seconds = client.planning_backend().seconds_for([node.plan for node in nodes])
-    return len(nodes) > 1 and seconds >= WORTH_OVERLAP
+    backend, plans = client.planning_backend(), [node.plan for node in nodes]
+    return len(nodes) > 1 and backend.seconds_for(plans) >= backend.overlap_seconds
 
 
 def _trusts_indices(plan: Plan) -> bool:

@@ -83,6 +83,21 @@ def test_every_steady_step_is_guessed_and_gives_the_cpus_values(kind):
     assert_matches_cpu(program)
 
 
+def test_decoding_is_guessed_though_each_prompt_starts_elsewhere():
+    table = torch.arange(100.0).to("tpu")
+
+    def generate(start):
+        assert table.neg().sum().item() == -4950
+        return [(table[start + at] * 2).sin().asin().item() for at in range(12)]
+
+    for start in (3, 40, 11, 70, 5):
+        before = deferfuse.stats()
+        expected = (torch.arange(start, start + 12.0) * 2).sin().asin()
+        torch.testing.assert_close(torch.tensor(generate(start)), expected, atol=1e-4, rtol=0)
+    after = deferfuse.stats()
+    assert after.guesses - before.guesses >= 10 and after.misses == before.misses
+
+
 def test_one_seed_gives_the_same_bits_with_guesses_and_without():
     def losses():
         forget_history(), forget_recipes(), torch.manual_seed(3)
@@ -137,7 +152,7 @@ def test_guessing_stops_where_it_misses_and_then_resumes(weight):
     for turn in range(40):
         assert scaled(weight, torch.ones(2, 3), float(turn * turn)) == 18 * turn * turn
     assert (misses := deferfuse.stats().misses) == deferfuse.stats().guesses <= 2
-    for _ in range(WARM):
+    for _ in range(4 * WARM):
         scaled(weight, torch.ones(2, 3))
     assert deferfuse.stats().guesses > misses == deferfuse.stats().misses
 

@@ -6,7 +6,7 @@ Nothing here bears on a value. A guess is used only if it is the very launch tha
 import math
 from collections import deque
 from collections.abc import Hashable, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from deferfuse.cache.memory import RecentlyUsed
@@ -20,6 +20,8 @@ from deferfuse.runtime.recipes import Recipe
 _MOST_REGIONS, _MOST_EVENTS, _MOST_RECIPES, _MOST_ROUNDS = 64, 128, 32, 4
 # A region is launched ahead while it has credit. A right forecast earns one, launched or not.
 _MOST_CREDIT, _COST_OF_A_MISS = 16, 4
+# After a few wrong forecasts in a row the other rounds are tried, and after many there are pauses.
+_PATIENCE, _PAUSE = 4, 7
 
 
 class _Round(NamedTuple):
@@ -36,6 +38,10 @@ class _Habit:
 
     def __init__(self) -> None:
         self.credit, self.was_right = 0, False
+        self.errors = self.pause = 0
+        # Whether a round follows from the latest ones, as a token does, or from those a whole
+        # period ago, as each batch of an accumulation does.
+        self.goes_by_latest = False
         self.inputs: Sequence[int] = ()  # in its last round
         # By the lengths of its batch, or if it is padded, by its bounds.
         self.recipes: dict[tuple[bool, Sequence[int]], Recipe] = {}
@@ -57,6 +63,9 @@ class _Habit:
     def judge(self, is_right: bool) -> None:
         credit = self.credit + (1 if is_right else -_COST_OF_A_MISS * self.was_right)
         self.credit, self.was_right = max(-_MOST_CREDIT, min(credit, _MOST_CREDIT)), is_right
+        self.errors = 0 if is_right else self.errors + 1
+        self.goes_by_latest ^= self.errors % _PATIENCE == _PATIENCE - 1
+        self.pause = _PAUSE * (self.errors > 4 * _PATIENCE)
 
 
 class Forecast:
@@ -69,6 +78,7 @@ class Forecast:
         # The first id of each of the thread's latest uploads and regions, and an upload's shape.
         self._events: deque[tuple[int, Sizes]] = deque(maxlen=_MOST_EVENTS)
         self._period = 0
+        self._earlier: list[_Round] = []  # the last few rounds of the region that is due
         self._guess: tuple[Guess, _Habit, bool] | None = None  # and whether it was to be launched
 
     @property
@@ -103,7 +113,8 @@ class Forecast:
         if self.has_habits and not (self._period and rounds[-1 - self._period].name == name):
             self._period = trends.period_of([each.name for each in rounds])
         self._events.append((launch.position, ()))
-        self.is_waiting = len(self._earlier()) > 1
+        self._earlier = self._rounds_of_next()
+        self.is_waiting = len(self._earlier) > 1
 
     def _settle(self, launch: Launch) -> None:
         if self._guess is not None:
@@ -115,16 +126,20 @@ class Forecast:
             elif is_launched:
                 counters.misses += 1
 
-    def _earlier(self) -> list[_Round]:
-        """The last few rounds of the region that is due, the oldest first."""
-        found: list[_Round] = []
-        for at in range(self._period, len(self._rounds) + 1, self._period) if self._period else ():
-            each = self._rounds[-at]
-            if not each.inputs or (found and each.name != found[0].name):
-                break
-            if len(found := [each, *found]) == _MOST_ROUNDS:
-                break
-        return found
+    def _rounds_of_next(self) -> list[_Round]:
+        """The oldest first."""
+        rounds, stride = self._rounds, self._period
+        if not stride or (habit := self._habits.get(name := rounds[-stride].name)) is None:
+            return []
+        if habit.pause:
+            habit.pause -= 1
+            return []
+        if habit.goes_by_latest:
+            stride = next(at for at in range(1, stride + 1) if rounds[-at].name == name)
+            if rounds[-1 - stride].name != rounds[-1].name:
+                return []
+        earlier = (rounds[-at] for at in range(stride, len(rounds) + 1, stride)[:_MOST_ROUNDS])
+        return [*takewhile(lambda each: each.inputs and each.name == name, [*earlier])][::-1]
 
     def _next_inputs(self, before: Sequence[int], last: Sequence[int]) -> list[int] | None:
         """Each comes from as many events later again. None if one of those has yet to happen."""
@@ -146,7 +161,7 @@ class Forecast:
         """What to launch now, if anything. It goes on waiting while an input has yet to come."""
         if not self.is_waiting:
             return None
-        *_, before, last = earlier = self._earlier()
+        *_, before, last = earlier = self._earlier
         if (inputs := self._next_inputs(before.inputs, last.inputs)) is None:
             return None
         self.is_waiting, habit = False, self._habits.get(last.name)
