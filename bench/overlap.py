@@ -9,6 +9,7 @@ import random
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -101,6 +102,8 @@ def measure(kind: str, width: int, steps: int) -> Verdict:
 
 def _measure_all(rank: int, kinds: list[str], options: argparse.Namespace, folder: str) -> None:
     torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
+    # One line runs the first steps of several models.
+    warnings.simplefilter("ignore", deferfuse.RecompileWarning)
     if folder:
         dist.init_process_group("tpu_dist", f"file://{folder}/store", rank=rank, world_size=2)
     verdicts = [measure(kind, options.width, options.steps) for kind in kinds]

@@ -26,6 +26,8 @@ from deferfuse.runtime.values import ValueTable
 
 # The launches of many ops that the device may have yet to finish.
 _MOST_IN_FLIGHT = 2
+# Collectives cut a step into many. So more may be, while they take at most this share of memory.
+_MOST_AMONG_COLLECTIVES, _SHARE_IN_FLIGHT = 16, 1 / 16
 # Asking about memory costs as much as a small launch.
 _LARGE_BYTES = 2**24
 _MOST_SPARE_BYTES = 2**31
@@ -51,6 +53,7 @@ class Launcher:
         self._sound = 0  # every value below this id is known to be complete, or to have failed
         self._may_have_failed = False  # since then, a launch that may fail late has been started
         self._promised = 0  # since then, the bytes of large launches that may not have them yet
+        self._has_collectives, self._extra_bytes = False, 0  # of launches beyond the usual few
         self._ahead: Guess | None = None  # that has been started, and holds memory
         self._ahead_flags: list[Buffer] = []  # of the last one, which no value may be waiting for
         self.use(Backend())  # until the platform is open
@@ -156,7 +159,7 @@ class Launcher:
         elif self._ahead is not None:
             needs = 0
         replaces = recipe.writes and (region.consumed or region.overwritten)
-        if self.in_flight and (wait := self._limit_in_flight(launch.inbox)):
+        if self.in_flight and (wait := self._limit_in_flight(launch.inbox, needs)):
             return wait
         # A value must not be replaced by one that is made from a launch which may yet fail. And
         # the memory that such launches have yet to take still counts as free.
@@ -184,15 +187,24 @@ class Launcher:
             self._pad(launch, recipe, compiled)
         return None
 
-    def _limit_in_flight(self, inbox: Inbox) -> Wait | None:
+    def _limit_in_flight(self, inbox: Inbox, needs: int) -> Wait | None:
         while len(self.in_flight) >= _MOST_IN_FLIGHT:
             position, flags = self.in_flight[0]
             if not buffers.is_ready(flags):
+                has_room = self._extra_bytes + needs <= client.total_memory() * _SHARE_IN_FLIGHT
+                if (
+                    self._has_collectives
+                    and has_room
+                    and len(self.in_flight) < _MOST_AMONG_COLLECTIVES
+                ):
+                    self._extra_bytes += needs
+                    return None
                 return partial(buffers.wait_for, [flags])
             if (error := buffers.wait_for([flags])) is not None:
                 inbox.put(Fault.of(error), is_urgent=True)
             self.passed = max(self.passed, position)
             self.in_flight.popleft()
+        self._extra_bytes = 0
         return None
 
     def _check_room(self, needs: int) -> None:
@@ -238,6 +250,7 @@ class Launcher:
         stands_alone = is_lone and recipe.padding is None and (recipe.is_light or not recipe.writes)
         if region.collective is not None:
             region.collective.after_launch(region, last)
+            self._has_collectives = True
         elif compiled.checks or (not stands_alone and (may_fail or not executable.has_run)):
             launch.signal = last
             if compiled.checks:
