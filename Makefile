@@ -42,6 +42,7 @@ sweep: $(VENV)/.test
 	$(PRODUCTS) --dtypes float32,bfloat16,float16 --padded
 	$(PRODUCTS) --dtypes float32 --padded --autocast
 	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
+	$(BIN)/python -m tests.opinfo.replays
 	$(BIN)/python -m tests.fuzzing
 	$(BIN)/python -m tests.fuzzing --kinds training --ranks 2 --minutes 15
 	$(BIN)/python -m tests.lowerings

@@ -14,14 +14,13 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from bench import machine, targets
 from bench.contenders import CONTENDERS, SIMULATED
 from bench.large_programs import ELEVEN, LARGE_PROGRAMS
-from bench.measure import Conditions, Process, check
+from bench.measure import Conditions, Process, check, take_turns
 from bench.report import heading, row, verdict_table
 from bench.setting import PHASES
 from bench.workloads import WORKLOADS
@@ -59,15 +58,8 @@ def _warm_up(process: Process) -> tuple[float, list[list[float]]]:
 
 
 def _time(processes: dict[str, Process], name: str, conditions: Conditions) -> dict[str, Figures]:
-    rounds: dict[str, list[dict[str, Any]]] = {contender: [] for contender in processes}
-    busy = []
-    for _ in range(conditions.rounds):
-        for contender, process in processes.items():
-            busy.append(machine.cores_in_use())
-            rounds[contender].append(process.ask("round", conditions.seconds))
-    machine.warn_if_busy(busy, name)
     figures: dict[str, Figures] = {}
-    for contender, turns in rounds.items():
+    for contender, turns in take_turns(processes, name, conditions).items():
         figures[contender] = {
             "wall": statistics.median(step[1] for each in turns for step in each["steps"]),
             **{at: statistics.median(each["phases"][at] for each in turns) for at in PHASES},

@@ -117,6 +117,20 @@ def check(samples: dict[str, list[list[float]]], workload: Workload) -> None:
             compare(f"{name}'s progress", *changes, _PROGRESS_TOLERANCE)
 
 
+def take_turns(
+    processes: dict[str, Process], workload: str, conditions: Conditions
+) -> dict[str, list[dict[str, Any]]]:
+    """What each contender answered in each of its turns."""
+    rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in processes}
+    busy = []
+    for _ in range(conditions.rounds):
+        for name, process in processes.items():
+            busy.append(machine.cores_in_use())
+            rounds[name].append(process.ask("round", conditions.seconds))
+    machine.warn_if_busy(busy, workload)
+    return rounds
+
+
 def measure(workload: str, contenders: list[str], conditions: Conditions) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
 
@@ -138,15 +152,7 @@ def measure(workload: str, contenders: list[str], conditions: Conditions) -> dic
                 print(f"Left out, since {error}", file=sys.stderr)
         check(samples, WORKLOADS[workload])
 
-        rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in processes}
-        busy = []
-        for _ in range(conditions.rounds):
-            for name, process in processes.items():
-                busy.append(machine.cores_in_use())
-                rounds[name].append(process.ask("round", conditions.seconds))
-
-        machine.warn_if_busy(busy, workload)
-
+        rounds = take_turns(processes, workload, conditions)
         results = {}
         for name, process in processes.items():
             host, total = zip(

@@ -30,6 +30,7 @@ SCRIPTS = {
     "tests.fuzzing --minutes 0 --ways fused --kinds training --ranks 2": "0 failed",
     "tests.models qwen2": "ok |",
     "tests.opinfo softmax --padded --dtypes float32 --samples 1 --in-process": "ran padded",
+    "tests.opinfo.replays softmax gather --samples 2": "recorded for: none",
     "tests.opinfo mm --products --autocast --dtypes float32 --checks transposed": "1 of 1",
 }
 FOR_A_TARGET = {

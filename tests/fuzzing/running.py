@@ -4,6 +4,7 @@ import contextlib
 import random
 import warnings
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -130,6 +131,22 @@ def _afresh(job, seed, device, scope):
         return repeats.run(job, seed, device, scope)
 
 
+@contextlib.contextmanager
+def _guessing_in_time():
+    """So short a step may reach its cut before the launch thread has started its guess."""
+    queue, launch_ahead = runtime._queue, runtime.launch_ahead
+
+    def at_once(*arguments):
+        with mock.patch.object(queue, "wake") as wake:
+            freed = launch_ahead(*arguments)
+        for call in wake.call_args_list:
+            queue._launch_queued(*call.args or [None])
+        return freed
+
+    with mock.patch.object(runtime, "launch_ahead", at_once):
+        yield
+
+
 def check_repeats(seed, way, job=None):
     """Only DeferAndFuse and a block guess or replay."""
     job = job or repeats.draw(seed)
@@ -147,6 +164,7 @@ def check_repeats(seed, way, job=None):
     with (
         _naming(f"Seed {seed}, {way}, {job}"),
         overlapping_everything() if is_split else contextlib.nullcontext(),
+        _guessing_in_time() if seed % 3 != 2 else contextlib.nullcontext(),
     ):
         results = _both(run, way)
         if job.follows_the_cpu:
