@@ -16,6 +16,7 @@ from deferfuse.backends.base import Backend
 from deferfuse.backends.pjrt import buffers, client
 from deferfuse.backends.pjrt.buffers import DeviceError
 from deferfuse.backends.pjrt.compiler import Executable
+from deferfuse.backends.pjrt.packs import Member
 from deferfuse.compat import jax_internals
 from deferfuse.frontends.device import registration
 from deferfuse.runtime.runtime import runtime
@@ -57,7 +58,7 @@ class Accelerator:
             raise DeviceError(shortage)
         self.uploads += 1
         self.blocking_uploads += semantics is buffers._COPY_NOW
-        return original(array, semantics)
+        return original(array, buffers._COPY_NOW)  # a device never shares the host's memory
 
     def launch(self, original, executable, arguments, ids, table):
         earlier = (getattr(each, "launch", None) for each in arguments)
@@ -66,8 +67,10 @@ class Accelerator:
         self._launched, self.next_error = self._launched + 1, None
         launch, (ids, same_ids) = _Launch(self._launched, error), tee(ids)
         original(executable, arguments, ids, table)
-        for identity in islice(same_ids, len(executable._handlers[0])):
-            table[identity].launch = launch
+        packer, count = executable.packer, len(executable._handlers[0])
+        for identity in islice(same_ids, packer._packing.output_count + 1 if packer else count):
+            result = table[identity]
+            (result.pack.buffer if type(result) is Member else result).launch = launch
 
     def _is_running(self, buffer):
         return hasattr(buffer, "launch") and buffer.launch.number > self._finished
