@@ -25,7 +25,9 @@ def other_allocator(monkeypatch):
     def refusing(self, arguments, ids, table):
         if self.needs < 16 * MEBIBYTE:
             return launch(self, arguments, ids, table)
-        launch(self, arguments, ids, {})
+        launch(self, arguments, ids, lost := {})
+        # A refused launch does not run on, and this one may be reading a block's memory.
+        buffers.wait_for(lost.values())
         raise buffers.DeviceError("RESOURCE_EXHAUSTED: another process has the memory")
 
     monkeypatch.setattr(Executable, "launch", refusing)
