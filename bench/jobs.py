@@ -1,38 +1,58 @@
 """The real programs of tests/jobs, beside native eager: `python -m bench.jobs`.
 
-A step's time is the mean over the last third of the steps, with any compiles there.
+A job's whole time runs from its first line to its last. The cold run starts with an empty cache of
+the user's, and the warm run with what the cold one left. The steady speed is that of the last third.
 """
 
 import argparse
-import statistics
 import sys
+import tempfile
+from pathlib import Path
 
+from deferfuse import config
 from tests.jobs.catalog import JOBS, assert_same_numbers, last_third, late_compiles, run_apart
 
 _HEADINGS = (
     "Job",
     "Compiles",
     "In the last third",
-    "All steps",
-    "Native step",
-    "deferfuse step",
-    "Against native",
+    "Native, s",
+    "Cold, s",
+    "Warm, s",
+    "Warm against native (target at most 1.5x)",
+    "Steady speed",
     "On the CPU",
 )
 
 
+def _empty_cache(folder: Path) -> dict[str, str]:
+    """The variables for a cache with no executables. The shim and the models stay at hand."""
+    usual = config.user_cache_folder()
+    (folder / usual.name).mkdir()
+    for kept in (usual / "shim", usual.parent / "huggingface"):
+        kept.mkdir(parents=True, exist_ok=True)
+        (folder / kept.relative_to(usual.parent)).symlink_to(kept)
+    return {"XDG_CACHE_HOME": str(folder), "DEFERFUSE_USER_CACHE": "1"}
+
+
 def _row(name: str, steps: int, flags: list[str]) -> list[object]:
-    native, ours = (run_apart(name, device, steps, *flags) for device in ("cpu", "tpu"))
-    assert_same_numbers(name, ours, native)
-    means = [statistics.mean(step.seconds for step in last_third(each)) for each in (native, ours)]
+    runs = [run_apart(name, "cpu", steps, *flags)]
+    with tempfile.TemporaryDirectory() as folder:
+        cache = _empty_cache(Path(folder))
+        runs += (run_apart(name, "tpu", steps, *flags, **cache) for _ in ("cold", "warm"))
+    native, cold, warm = runs
+    for ours in (cold, warm):
+        assert_same_numbers(name, ours, native)
+    whole = [sum(step.seconds for step in each) for each in runs]
+    steady = [sum(step.seconds for step in last_third(each)) for each in (native, warm)]
     return [
         name,
-        ours[-1].compiles,
-        late_compiles(ours),
-        f"{sum(step.seconds for step in ours):.0f} s",
-        *(f"{1000 * each:.1f} ms" for each in means),
-        f"{means[0] / means[1]:.2f}x",
-        ", ".join(ours[-1].fallbacks) or "nothing",
+        cold[-1].compiles,
+        late_compiles(cold),
+        *(f"{each:.2f}" for each in whole),
+        f"{whole[2] / whole[0]:.2f}x",
+        f"{steady[0] / steady[1]:.2f}x",
+        ", ".join(cold[-1].fallbacks) or "nothing",
     ]
 
 

@@ -42,6 +42,13 @@ JOBS = {
     "generate": Job("language", ("transformers",), tolerance=0),
     "threads": Job("serving"),
     "server": Job("serving"),
+    "padded_batches": Job("language", ("transformers",)),
+    "t5": Job("language", ("transformers",), tolerance=0),
+    "whisper": Job("language", ("transformers",), tolerance=0),
+    "encode_then_train": Job("embeddings", ("sentence_transformers",), tolerance=1e-3),
+    "sampler": Job("diffusion", ("diffusers",)),
+    "kendall": Job("numerical", ("torchmetrics",)),
+    **dict.fromkeys(("fields", "strided", "clips", "annealing"), Job("numerical")),
 }
 
 
@@ -52,12 +59,12 @@ class Step(NamedTuple):
     fallbacks: list[str]  # so far
 
 
-def run_apart(name, device, steps, *options, seconds=None):
+def run_apart(name, device, steps, *options, seconds=None, **variables):
     """The job's steps. The CPU's process has no device."""
     process = subprocess.run(
         [sys.executable, "-m", "tests.jobs", name, device, f"--steps={steps}", *options],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(device == "tpu"))},
+        env=os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(device == "tpu"))} | variables,
         capture_output=True,
         text=True,
         timeout=seconds,

@@ -9,8 +9,9 @@ import torch
 import transformers
 import trl
 
+from tests.jobs.texts import texts
+
 _NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WORDS = ("the", "a", "river", "city", "old", "green", "runs", "sees", "under", "near", "slowly")
 _BATCH = 4
 _SMALL = {
     "num_hidden_layers": 2,
@@ -19,12 +20,6 @@ _SMALL = {
     "num_attention_heads": 3,
     "num_key_value_heads": 1,
 }
-
-
-def _texts(count, longest, seed):
-    chance = random.Random(seed)
-    lengths = [chance.randint(2, longest) for _ in range(count)]
-    return ["".join(f" {word}" for word in chance.choices(_WORDS, k=each)) for each in lengths]
 
 
 def _model(run):
@@ -65,13 +60,13 @@ def _train(run, trainer, config, columns, figure, **arguments):
 
 
 def sft(run):
-    columns = {"text": _texts(_BATCH * run.steps, 64, seed=0)}
+    columns = {"text": texts(_BATCH * run.steps, 64, seed=0)}
     _train(run, trl.SFTTrainer, trl.SFTConfig, columns, "loss", model=_model(run))
 
 
 def dpo(run):
     names = ("prompt", "chosen", "rejected")
-    columns = {name: _texts(_BATCH * run.steps, 20, seed) for seed, name in enumerate(names)}
+    columns = {name: texts(_BATCH * run.steps, 20, seed) for seed, name in enumerate(names)}
     model, reference = _model(run), _model(run)
     reference.load_state_dict(model.state_dict())
     # The loss stays near log 2, whatever the model computes.
@@ -94,6 +89,6 @@ def grpo(run):
 
     model.generate = partial(model.generate, logits_processor=[steer])
     config = partial(trl.GRPOConfig, num_generations=2, max_completion_length=12)
-    columns = {"prompt": _texts(_BATCH * run.steps, 24, seed=0)}
+    columns = {"prompt": texts(_BATCH * run.steps, 24, seed=0)}
     # The advantages, and so the loss, sum to about zero.
     _train(run, trl.GRPOTrainer, config, columns, "grad_norm", model=model, reward_funcs=reward)
