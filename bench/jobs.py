@@ -1,7 +1,7 @@
 """The real programs of tests/jobs, beside native eager: `python -m bench.jobs`.
 
 A job's whole time runs from its first line to its last. The cold run starts with an empty cache of
-the user's, and the warm run with what the cold one left. The steady speed is that of the last third.
+the user's, and the warm run with what the cold one left. Steady speed is that of the last third.
 """
 
 import argparse

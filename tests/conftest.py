@@ -41,6 +41,12 @@ def lowerings_give_the_results(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def only_executables_run(monkeypatch):
+    """Or a test that has compiled much would compare ATen with itself."""
+    monkeypatch.setattr(client.CPU, "interprets", False)
+
+
 @pytest.fixture(params=MODES)
 def mode(request):
     """Runs the test in each of the three modes."""

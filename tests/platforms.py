@@ -26,6 +26,7 @@ _TRAITS = (
     *(
         "longest_fused_chain",
         "compile_seconds",
+        "piece_seconds",
         "flop_rate",
         "byte_rate",
         "op_seconds",

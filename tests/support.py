@@ -26,12 +26,19 @@ from deferfuse.frontends.device import transfers
 from deferfuse.frontends.device.tape import tape
 from deferfuse.frontends.device.threads import own_cuts
 from deferfuse.graph.arrays import ArrayType
+from deferfuse.graph.region import decode
 from deferfuse.ops.indexing.joins import forget_lists
+from deferfuse.ops.interpreting import Refused, is_interpreted
 from deferfuse.record.backward import replays
 from deferfuse.record.knowledge import origins
 from deferfuse.record.recorder import Recorder
+from deferfuse.runtime import scheduler
 from deferfuse.runtime.ahead.forecast import Forecast
-from deferfuse.runtime.floor.places import places
+from deferfuse.runtime.floor import restless
+from deferfuse.runtime.floor.habits import Habits
+from deferfuse.runtime.floor.places import Way, places
+from deferfuse.runtime.floor.restless import Divided
+from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipe_cache import RecipeCache
 from deferfuse.runtime.runtime import runtime
 from deferfuse.shapes.policy import SizePolicy, size_policy
@@ -194,6 +201,33 @@ def with_kernels(kernels, only=False):
         stack.enter_context(torch.tpu.compiler.custom_compiler_options(own_key))
         yield used
         torch.tpu.synchronize()
+
+
+@contextlib.contextmanager
+def interpreting(which="all"):
+    """ATen runs "all" ops that it may, or only the "forward" or "backward" ones, which must then
+    understand what the lowerings save. Gives the errors of those that it has refused."""
+
+    def is_chosen(plan):
+        kind = "backward" if "backward" in plan.name else "forward"
+        return which in ("all", kind) and is_interpreted(plan)
+
+    def divided(region, recipes, pool, inbox):
+        return Divided(
+            Way.RESTLESS, decode(region.fingerprint, known_plans), Habits(), recipes, pool
+        )
+
+    refusals = []
+    with (
+        mock.patch.object(client.CPU, "interprets", True),
+        mock.patch.object(restless, "is_interpreted", is_chosen),
+        mock.patch.object(scheduler, "whole_or_divided", divided),
+        mock.patch.object(Refused, "__init__", lambda error, name: refusals.append(error)),
+    ):
+        runtime._pool.tier1.shortcuts.clear()
+        yield refusals
+        with contextlib.suppress(Exception):  # which the test has left
+            torch.tpu.synchronize()
 
 
 def forget_recipes():

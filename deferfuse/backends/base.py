@@ -44,6 +44,8 @@ class Backend:
     own_options: ClassVar[tuple[str, ...]] = ()
     # Its buffers are ordinary memory, which the host can lend and take over without a copy.
     is_host: ClassVar[bool] = False
+    # ATen's CPU kernels can work on its buffers, in place of a compile that would not pay.
+    interprets: ClassVar[bool] = False
     # A launch takes its memory once it runs, so running out shows only in its results.
     fails_late: ClassVar[bool] = False
     # But not one that needs at most this much, unless the one item of the next is true.
@@ -71,8 +73,10 @@ class Backend:
     flop_rate: ClassVar[float] = 4e14
     byte_rate: ClassVar[float] = 2e12
     op_seconds: ClassVar[float] = 2e-6
-    # What any compile takes, and what each op adds.
-    compile_seconds: ClassVar[tuple[float, float]] = 0.3, 0.025
+    # What any compile takes, what each distinct op adds, and each repeat of one.
+    compile_seconds: ClassVar[tuple[float, float, float]] = 0.3, 0.02, 0.002
+    # What the host spends on an op that runs by itself.
+    piece_seconds: ClassVar[float] = 1e-4
     # Work that takes this long is worth starting while the host still records it.
     overlap_seconds: ClassVar[float] = 1e-3
 
@@ -93,9 +97,10 @@ class Backend:
         works = [plan.work for plan in plans]
         return sum([max(least, flops / flop_rate, size / byte_rate) for flops, size in works])
 
-    def seconds_to_compile(self, ops: int) -> float:
-        least, each = self.compile_seconds
-        return least + each * ops
+    def seconds_to_compile(self, plans: Sequence[Plan]) -> float:
+        least, each, repeat = self.compile_seconds
+        distinct = len({plan.id for plan in plans})
+        return least + each * distinct + repeat * (sum([p.step_count for p in plans]) - distinct)
 
     @property
     def rounds_products(self) -> bool:

@@ -196,10 +196,14 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return bool(keys_of(tensor).has(Key.Python))
 
 
-def with_signs_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    _C._set_conj(tensor, like.is_conj())
-    _C._set_neg(tensor, like.is_neg())
+def with_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
+    _C._set_conj(tensor, conjugate)
+    _C._set_neg(tensor, negative)
     return tensor
+
+
+def with_signs_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return with_signs(tensor, like.is_conj(), like.is_neg())
 
 
 def storage_at(address: int, size: int) -> torch.UntypedStorage:

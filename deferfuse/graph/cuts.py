@@ -47,6 +47,7 @@ class Reason(enum.Enum):
     BLOCK_EXIT = "block exit", True, "a defer_and_fuse block ended"
     RESTLESS = "restless", True, "regions from here kept changing, so this one ran in pieces"
     SPRAWLING = "sprawling", True, "its few ops had hundreds of sizes, so it ran in pieces"
+    BY_LAYERS = "layers", True, "it was too long to compile whole, so it ran layer by layer"
     STRICT = "strict", True, "Strict mode launches each op"
     DEBUG = "debug", True, "Debug mode launches each op"
 

@@ -198,6 +198,10 @@ class Plan:
         self.workspace = sum(_unfolded_bytes(step) for step in steps if step.rule.unfolds)
         self.reuses_operands = any(step.rule.reuses_operands for step in steps)
         self.has_effect = any(step.rule.effect for step in steps)
+        self.step_count = sum(len(step.arguments[0]) if step.rule.per_item else 1 for step in steps)
+        # Whether it can be taken apart by the items of its lists. A draw depends on its position.
+        over_lists = name.startswith("_foreach_") or any(step.rule.per_item for step in steps)
+        self.has_items = over_lists and not self.random and not self.has_effect
         self.word_count = len(slots) + SEED_WORDS * self.random
         weights = (step.rule.weight for step in steps)
         self.weight = HEAVY if offset_views else max(weights, default=LIGHT)
@@ -324,7 +328,8 @@ class _Resized(Plan):
         self.pattern, self.reads, self.results = model.pattern, model.reads, model.results
         self.random, self.checked, self.has_effect = model.random, model.checked, model.has_effect
         self.offset_count, self.id = model.offset_count, model.pattern ^ dimensions
-        self.template = model.template
+        self.template, self.step_count = model.template, model.step_count
+        self.name, self.has_items = model.name, model.has_items
 
     def _types(self, name: str) -> tuple[ArrayType, ...]:
         types, end = [], self._model._starts[name]

@@ -21,6 +21,7 @@ from deferfuse.backends.pjrt import buffers
 from deferfuse.backends.pjrt.buffers import DeviceError, is_out_of_memory
 from deferfuse.errors import CompileError
 from deferfuse.graph.region import FLAGS
+from deferfuse.ops.interpreting import Refused
 from deferfuse.runtime.faults import Fault, Inbox
 from deferfuse.runtime.launcher import Launcher, MissingInput, Wait
 from deferfuse.runtime.launches import Collective, Guess, Launch, launches_of
@@ -176,7 +177,7 @@ class LaunchQueue:
                     if faults := launcher.failed_checks(launch):
                         self._recover(launch, partial(Recovery.after_failed_checks, faults=faults))
                         continue
-            except (DeviceError, MemoryError, MissingInput) as error:
+            except (DeviceError, MemoryError, MissingInput, Refused) as error:
                 self._handle(launch, error)
                 continue
             launcher.finish(launch)
@@ -231,6 +232,8 @@ class LaunchQueue:
             values.store(identity, buffers.upload(array))
         self._launcher.drop_guess()
         values.release([region.first + place for place in (recipe.places if recipe else ())])
+        if isinstance(error, Refused):
+            return self._replace(1, [launch.unprepared()])
         if isinstance(error, MissingInput):
             fault = next(filter(None, map(values.failed.get, region.inputs)), None)
         else:

@@ -1,6 +1,7 @@
 """Finds the recipe for a region, and decides what to compile when there is none."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from deferfuse.cache.memory import RecentlyUsed
@@ -10,7 +11,9 @@ from deferfuse.graph.program import ROAMING, SLIDING, Program
 from deferfuse.graph.region import Graph, Region, decode, program_length, unpack
 from deferfuse.liveness.analysis import analyze
 from deferfuse.liveness.donation import safe_donors
+from deferfuse.ops.interpreting import Interpreter
 from deferfuse.runtime import options
+from deferfuse.runtime.compiling.building import Compiled
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, is_worth_overlap, window_of
 from deferfuse.runtime.resizing import Precedent, pattern_of
@@ -130,6 +133,17 @@ class RecipeCache:
             return recipe
         recipe = self._make(region, recipe)
         self.recipes.put(name, recipe, _cost(recipe.graph))
+        return recipe
+
+    def interpreted(self, region: Region) -> Recipe:
+        """One that ATen runs, at any offsets."""
+        if (recipe := self.recipes.get(name := (region.fingerprint, Interpreter))) is None:
+            graph, offsets = decode(region.fingerprint, known_plans), unpack(region.offsets)
+            program = analyze(graph.nodes, graph.live, (), [ROAMING] * len(offsets))
+            self.recipes.put(name, recipe := Recipe(region, graph, program), _cost(graph))
+            if program.nodes:
+                recipe.interpreted = Compiled(cast(Any, Interpreter(program)), [])
+            recipe.may_run_ahead = False
         return recipe
 
     def _family(self, region: Region, graph: Graph, length: int, stale: Recipe | None) -> _Family:

@@ -16,8 +16,7 @@ from deferfuse.graph.windows import Window, axes_of, sliding_window
 from deferfuse.liveness.analysis import ancestors_in
 from deferfuse.liveness.donation import is_light
 from deferfuse.ops.tracing import has_flags
-from deferfuse.runtime.compiling.building import key_for, options_key
-from deferfuse.runtime.floor.items import has_items
+from deferfuse.runtime.compiling.building import Compiled, key_for, options_key
 from deferfuse.runtime.meter import NOTHING
 from deferfuse.shapes.size_models import Padding
 
@@ -46,6 +45,8 @@ def _trusts_indices(plan: Plan) -> bool:
 
 class Recipe:
     """A program, and how one fingerprint's inputs, numbers and live values map onto it."""
+
+    interpreted: Compiled | None = None  # what stands in for its executable
 
     def __init__(self, region: Region, graph: Graph, chosen: Program | Padding) -> None:
         self.graph = graph
@@ -78,7 +79,7 @@ class Recipe:
         self.workspace = max((each.plan.workspace for each in program.nodes), default=0)
         self.is_light = self.writes and is_light(program.nodes, graph.live)
         self.is_lone = (
-            len(graph.nodes) == 1 and self.padding is None and not has_items(graph.nodes[0].plan)
+            len(graph.nodes) == 1 and self.padding is None and not graph.nodes[0].plan.has_items
         )
         is_long = is_worth_overlap(program.nodes)
         self.is_quick = not is_long and len(inputs) + len(self.places) <= _FEW_BUFFERS

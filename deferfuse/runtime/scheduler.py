@@ -12,8 +12,7 @@ from deferfuse.liveness.donation import SMALL_BYTES, stages_of
 from deferfuse.runtime import options, pieces
 from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Inbox
-from deferfuse.runtime.floor.places import places
-from deferfuse.runtime.floor.restless import recipe_unless_restless
+from deferfuse.runtime.floor.restless import whole_or_divided
 from deferfuse.runtime.launches import Launch, launch_of, with_ending
 from deferfuse.runtime.pieces import Division, Op, Piece
 from deferfuse.runtime.plans import known_plans
@@ -52,9 +51,9 @@ class Scheduler:
             if stages:
                 launch.division = division = Division(region, live, self._ids)
                 staged = (launch_of(division, stage, inbox) for stage in stages)
-                parts = [part for each in staged for part in self._whole_or_restless(each)]
+                parts = [part for each in staged for part in self._whole_or_divided(each)]
             else:
-                parts = self._whole_or_restless(launch)
+                parts = self._whole_or_divided(launch)
         if launch.division is not None:
             return with_ending(launch.division, parts, inbox)
         if launch.compiled and launch.recipe and launch.recipe.is_lone and not options.chosen:
@@ -63,15 +62,16 @@ class Scheduler:
             shortcuts[region.fingerprint] = launch.recipe, launch.compiled
         return parts
 
-    def _whole_or_restless(self, launch: Launch) -> list[Launch]:
-        chosen = recipe_unless_restless(launch.region, self.recipes, self._pool, launch.inbox)
+    def _whole_or_divided(self, launch: Launch) -> list[Launch]:
+        chosen = whole_or_divided(launch.region, self.recipes, self._pool, launch.inbox)
         if isinstance(chosen, Recipe):
             self.assign(launch, chosen)
             return [launch]
         launch.division = launch.division or Division(launch.region, chosen.graph.live, self._ids)
         parts = []
         for part, recipe in chosen.launches(launch.division, launch.piece, launch.inbox):
-            self.assign(part, recipe)
+            # Each layer runs a piece at one size, which is no sign that the size will stay.
+            self.assign(part, recipe, settles=False)
             parts.append(part)
         return parts
 
@@ -87,22 +87,22 @@ class Scheduler:
             self._stages.put(region.fingerprint, known, len(graph.nodes) + 16)
         return known
 
-    def assign(self, launch: Launch, recipe: Recipe) -> None:
+    def assign(self, launch: Launch, recipe: Recipe, settles: bool = True) -> None:
         """Start on the recipe's executable, unless that is at hand. The caller holds the lock."""
         launch.recipe = recipe
         recipe.program.launches += 1
-        if (compiled := self._pool.tier1.get(recipe.key)) is not None:
-            counters.tier1_hits += 1
+        if (compiled := recipe.interpreted or self._pool.tier1.get(recipe.key)) is not None:
+            counters.tier1_hits += not recipe.interpreted
         elif recipe.program.nodes:
             launch.job = self._pool.request(recipe)
-            while size_policy.foreseen:
-                padding = size_policy.foreseen.pop()
-                self._pool.prepare(Recipe(padding.region, padding.graph, padding))
+        while size_policy.foreseen:
+            padding = size_policy.foreseen.pop()
+            self._pool.prepare(Recipe(padding.region, padding.graph, padding))
         launch.compiled, launch.is_prepared = compiled, launch.job is None
         if recipe.padding is not None:
-            # In a restless program, sizes that often come are no sign that they will stay.
-            may_compile = not places.are_restless and not self._pool.forbidden
-            size_policy.note_launch(launch.region, recipe.padding, may_compile)
+            size_policy.note_launch(
+                launch.region, recipe.padding, settles and not self._pool.forbidden
+            )
 
     def prepare(self, launch: Launch) -> None:
         """Wait for a launch's executable. Several threads may, and none holds a lock."""

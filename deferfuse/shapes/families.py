@@ -1,13 +1,14 @@
 """Programs that differ only in their numbers, and which of those seen show a varying size."""
 
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from deferfuse.cache.payoff import RECENT, Savings
 from deferfuse.graph.program import Program
 from deferfuse.shapes.forms import Role
 from deferfuse.shapes.size_models import Model, Observation
@@ -18,9 +19,6 @@ _MOST_OBSERVATIONS, _MOST_MODELS = 32, 32
 _SHAPES_TO_BOUND = {False: 3, True: 6}
 # After this many shapes that no model served, whatever has differed is taken to vary.
 _SHAPES_TO_BOUND_ALL = {False: 5, True: 96}
-# A shape has settled when it makes up this many of its family's recent launches. In Strict mode
-# each layer launches the same op at a length that will never come back.
-_SETTLED = {False: (16, 128), True: (256, 1024)}
 _NEAR = 2
 
 
@@ -56,9 +54,11 @@ class Family:
     generates: bool = False
     latest: weakref.ref[Program] | None = None  # that no model served
     unserved: int = 0  # the shapes that no model served when they came
-    _launches: deque[int] = field(default_factory=deque)
-    _counts: Counter[int] = field(default_factory=Counter)
     _digests: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_OBSERVATIONS))
+
+    def __post_init__(self) -> None:
+        # Of exact executables. In Strict mode each layer runs an op at a size that soon changes.
+        self.savings = Savings(0 if self.is_lone else RECENT)
 
     def is_new(self, numbers: np.ndarray) -> bool:
         return xxh3_64_intdigest(numbers.data) not in self._digests
@@ -107,15 +107,3 @@ class Family:
             and not (differs & ~(_suspects(each, roles, theirs) & suspected)).any()
         ]
         return [numbers, *group] if group else []
-
-    def note_launch(self, shape: int) -> bool:
-        """Return whether this shape has settled."""
-        enough, window = _SETTLED[self.is_lone]
-        self._launches.append(shape)
-        self._counts[shape] += 1
-        if len(self._launches) > window:
-            oldest = self._launches.popleft()
-            self._counts[oldest] -= 1
-            if not self._counts[oldest]:
-                del self._counts[oldest]
-        return self._counts[shape] >= enough

@@ -10,7 +10,7 @@ _GROWING_BOUND = 128
 _FIRST_REVIEW, _REVIEW_GROWTH, _MOST_REVIEWED = 16, 2, 256
 # However long a job is, a tighter bound must save this share of the work.
 _LEAST_SAVING = 1 / 48
-# A bound is compiled at its first use, which must come soon: it has served this many sizes.
+# And it must have served this many sizes.
 _LEAST_USES = 3
 
 
@@ -41,15 +41,16 @@ class Ladder:
     def __init__(self, *rungs: int, declared: bool = False) -> None:
         self.declared = declared
         self._rungs = set(rungs)
+        self.tightened: list[int] = []  # the rungs that reviews have added
         self._lowest = 0
         self._costly: deque[int] = deque(maxlen=_MOST_REVIEWED)
         self._costs: dict[Hashable, Cost] = {}  # of each program that is padded by it
         self._count, self._next_review = 0, _FIRST_REVIEW
 
     @classmethod
-    def around(cls, size: int) -> "Ladder":
+    def around(cls, size: int, room: float) -> "Ladder":
         """One whose first rung also serves sizes that are somewhat larger."""
-        return cls(_natural(max(2 * size, 8)))
+        return cls(_natural(max(int(room * size), 8)))
 
     def expect_growth(self) -> None:
         self._lowest = _GROWING_BOUND
@@ -88,6 +89,7 @@ class Ladder:
         is_enough = saving >= _LEAST_SAVING * sum(bound for _, bound in bounds)
         if pays := is_enough and seconds >= cost.of_compiling:
             self._rungs.add(rung)
+            self.tightened.append(rung)
         return pays
 
 

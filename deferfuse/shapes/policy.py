@@ -15,6 +15,7 @@ import numpy as np
 from deferfuse import config
 from deferfuse.backends.pjrt import client
 from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.cache.payoff import BRIEF_SECONDS
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, ID_BLOCK, Graph, Region
 from deferfuse.shapes.families import Family
@@ -23,7 +24,7 @@ from deferfuse.shapes.known_lengths import at_known_lengths, declared_numbers
 from deferfuse.shapes.ladder import FIXED, Ladder
 from deferfuse.shapes.observations import Observer
 from deferfuse.shapes.rules import SizeRules
-from deferfuse.shapes.size_models import LONG_COMPILE, Model, Observation, PaddedResults, Padding
+from deferfuse.shapes.size_models import Model, Observation, PaddedResults, Padding
 
 _MOST_NUMBERS = 2**23
 # How many sizes before a growing loop was noticed it may have begun.
@@ -33,12 +34,28 @@ _MOST_FITS = 16
 UNEXPLAINED = "its sizes could not be analysed"
 
 
+def _is_long(program: Program) -> bool:
+    return (
+        client.planning_backend().seconds_to_compile([each.plan for each in program.nodes])
+        >= BRIEF_SECONDS
+    )
+
+
 def _never_came_back(family: Family) -> bool:
     """Whether a long compile served only one launch. An epoch's short last batch follows many."""
     program = family.latest() if family.latest else None
-    if program is None or program.launches > 1:
-        return False
-    return client.planning_backend().seconds_to_compile(len(program.nodes)) >= LONG_COMPILE
+    return program is not None and program.launches <= 1 and _is_long(program)
+
+
+def _unchosen_lengths(program: Program) -> dict[int, Ladder]:
+    """Those of a training step's tokens that nobody would have chosen, as a tokenizer's are."""
+    tokens = (each for each in program.inputs.values() if each.ndim == 2 and each.dtype == np.int64)
+    lengths = {each.shape[1] for each in tokens if each.shape[0] > 2}
+    lengths = {
+        size for size in lengths if size > 32 and size % 8 and size % 10 and 1 < size % 32 < 31
+    }
+    trains = lengths and any(node.plan.name.endswith("backward") for node in program.nodes)
+    return {size: Ladder.around(size, 1.25) for size in lengths if trains and _is_long(program)}
 
 
 def _feeders(region: Region) -> set[int]:
@@ -133,7 +150,9 @@ class SizePolicy:
         if not family.is_lone and count > _MOST_FITS and count.bit_count() > 1 and not hints:
             return None
         # Once a guess has missed, two observations are a better guide than another guess.
-        is_expected = bool(hints and family.models) and not family.is_lone
+        is_expected = (
+            bool((hints or len(family.seen) == 1) and family.models) and not family.is_lone
+        )
         observed = family.evidence(observation) if self.is_automatic else []
         if hints and not observed:
             observed = family.alike(observation, hints)
@@ -150,7 +169,7 @@ class SizePolicy:
 
     def _foresee(self, start: int, loop: Region) -> None:
         """Bound the programs that led up to a growing loop: the next prompt has another length."""
-        ladder, feeders = Ladder.around(start), _feeders(loop)
+        ladder, feeders = Ladder.around(start, 2), _feeders(loop)
         while self._lone:
             family, observation = self._lone.pop()
             if observation.region.first in feeders:
@@ -194,6 +213,8 @@ class SizePolicy:
         hints = self._hints(observation)
         if self._expected is not None and not hints and not family.is_lone:
             return program
+        if not (hints or family.seen) and self.is_automatic:
+            hints = _unchosen_lengths(program)
         models = (each for each in family.models if each.is_declared or self.is_automatic)
         solved = ((each, each.rules.solve(observation.numbers)) for each in models)
         model, sizes = next((pair for pair in solved if pair[1]), (None, None))
@@ -214,7 +235,10 @@ class SizePolicy:
             family.latest = weakref.ref(program)
             return program
         family.latest = None
-        return model.padding_for(observation, sizes) or replace(program, remark=model.refusal)
+        if (padding := model.padding_for(observation, sizes)) is None:
+            return replace(program, remark=model.refusal)
+        self.foreseen += model.tighter_paddings(observation, padding.sizes)
+        return padding
 
     def is_current(self, padding: Padding) -> bool:
         return padding.is_current() and (padding.model.is_declared or self.is_automatic)
@@ -225,9 +249,8 @@ class SizePolicy:
         family = self._families.get(padding.structure)
         if family is None or padding.model.is_declared or not may_compile:
             return
-        padding.note_launch()
-        is_common = family.note_launch(hash(region.fingerprint))
-        padding.has_settled = is_common and padding.has_paid_for_exact()
+        shape = hash(region.fingerprint)
+        padding.has_settled = family.savings.have_paid(shape, *padding.note_launch())
 
 
 size_policy = SizePolicy()

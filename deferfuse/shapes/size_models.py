@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ from deferfuse.shapes.ladder import FIXED, Cost, Ladder, tight
 from deferfuse.shapes.padded.tracing import Unboundable, symbolic_values
 from deferfuse.shapes.rules import SLACK, SizeRules
 
-# Padding is worth a tighter bound only in a program that moves this much, at its bound.
-_COSTLY_BYTES = 2**24
+# Padding is worth a tighter bound only in a program whose varying work takes this many seconds.
+_COSTLY = 5e-4
 # And only if this share of it varies. An optimizer makes many bytes, and takes little time.
 _LEAST_SHARE = 1 / 8
 # If an op cannot serve the very shortest lengths, it is next tried from this one up.
@@ -36,7 +36,6 @@ _COMMON_SIZES, _MOST_RARE_WASTE = 24, 64
 # A launch of this much may waste more: a bound for each rare small size would compile ever later.
 _HARMLESS_BYTES = 2**26
 _COST_OF_MASKS = 1 / 8  # as a share of the work
-LONG_COMPILE = 0.5  # in seconds
 
 
 class Observation(NamedTuple):
@@ -223,7 +222,11 @@ class Model:
             return None
         self._smallest = list(map(min, self._smallest, sizes))
         self._lowest = tuple(map(min, self._lowest, sizes))
-        self.share = self.share or self._varying_share(observation)
+        if not self.share:
+            backend, plans = client.planning_backend(), [n.plan for n in observation.program.nodes]
+            self.share, self._first_sizes = self._varying_share(observation), sizes
+            self._work = backend.seconds_for(plans) * self.share
+            self._compiling = backend.seconds_to_compile(plans)
         made = _bytes_made(observation.program)
         moved = made + sum([each.nbytes for each in observation.program.inputs.values()])
         for highest in self._choices(sizes, made):
@@ -233,6 +236,13 @@ class Model:
             if self.is_declared or layout.moved <= max(_MOST_WASTE * moved, _HARMLESS_BYTES):
                 return Padding(self, observation, sizes, limits, layout)
         return None
+
+    def tighter_paddings(self, observation: Observation, sizes: list[int]) -> Iterator["Padding"]:
+        """For the bounds that have just paid, so that they are compiled side by side."""
+        for rung in self._ladders[0].tightened if len(self._ladders) == 1 else ():
+            if (limits := (self._lowest, (rung,))) not in self._layouts:
+                self._layouts[limits] = self._layout(observation, limits)
+                yield Padding(self, observation, sizes, limits, self._layouts[limits])
 
     def _choices(self, sizes: Sequence[int], made: int) -> Iterator[Sizes]:
         """Bounds for these sizes, from those most likely to be compiled already to the tightest."""
@@ -250,10 +260,14 @@ class Model:
             for shift in self.rules.shifts_of(symbol)
         }
 
-    def note_costly_launch(self, sizes: Sequence[int], cost: Cost) -> None:
-        """Tighter bounds for several sizes would be too many, and for an augmentation no gain."""
-        if len(self._ladders) == 1 and self.share >= _LEAST_SHARE:
+    def note_launch(self, sizes: Sequence[int], stretch: float) -> tuple[float, float]:
+        work = self._work * math.prod(map(operator.truediv, sizes[:1], self._first_sizes))
+        # Tighter bounds for several sizes would be too many, and for an augmentation no gain.
+        if len(self._ladders) == 1 and self.share >= _LEAST_SHARE and work * stretch >= _COSTLY:
+            cost = Cost(work / sizes[0], self._compiling)
             self._ladders[0].note_costly_launch(sizes[0], id(self), cost)
+        wasted = work * (stretch - 1 + _COST_OF_MASKS)
+        return wasted + client.planning_backend().piece_seconds, self._compiling
 
 
 class PaddedResults:
@@ -300,7 +314,7 @@ class Padding:
         # The first two parts of its key.
         self.structure = observation.structure
         self.dimensions = fingerprint((layout.dimensions, exact.options))
-        self.model, self.limits, self._sizes = model, limits, sizes
+        self.model, self.limits, self.sizes = model, limits, sizes
         self.has_settled = False
         self.words = pack(sizes)
         # The true shape of each padded result, by its place among the live values.
@@ -310,28 +324,13 @@ class Padding:
             if exact.outputs[value].shape != self.program.outputs[value].shape
         }
         self.results = PaddedResults(model, sizes, self.true_shapes)
-        self._stretch = stretch = max(map(operator.truediv, limits[1], sizes), default=1)
-        self._is_costly = _bytes_made(exact) * (1 + model.share * (stretch - 1)) >= _COSTLY_BYTES
+        self._stretch = max(map(operator.truediv, limits[1], sizes), default=1)
         self._rungs = model.rungs(sizes)
 
     def is_current(self) -> bool:
         is_retired = self.has_settled or self.model.refusal
-        return not is_retired and self.model.rungs(self._sizes) == self._rungs
+        return not is_retired and self.model.rungs(self.sizes) == self._rungs
 
-    @cached_property
-    def _seconds(self) -> tuple[float, float]:
-        """Of the work that varies, at its exact size; and of compiling."""
-        backend, nodes = client.planning_backend(), self.exact.nodes
-        work = backend.seconds_for(node.plan for node in nodes) * self.model.share
-        return work, backend.seconds_to_compile(len(nodes))
-
-    def has_paid_for_exact(self) -> bool:
-        """Whether its exact executable is quick to compile, or would have saved that time."""
-        work, compiling = self._seconds
-        wasted = self.program.launches * work * (self._stretch - 1 + _COST_OF_MASKS)
-        return wasted >= compiling - LONG_COMPILE
-
-    def note_launch(self) -> None:
-        if self._is_costly:
-            work, compiling = self._seconds
-            self.model.note_costly_launch(self._sizes, Cost(work / self._sizes[0], compiling))
+    def note_launch(self) -> tuple[float, float]:
+        """Returns the seconds that the padding wastes, and those of an exact compile."""
+        return self.model.note_launch(self.sizes, self._stretch)

@@ -47,8 +47,9 @@ JOBS = {
     "whisper": Job("language", ("transformers",), tolerance=0),
     "encode_then_train": Job("embeddings", ("sentence_transformers",), tolerance=1e-3),
     "sampler": Job("diffusion", ("diffusers",)),
-    "kendall": Job("numerical", ("torchmetrics",)),
-    **dict.fromkeys(("fields", "strided", "clips", "annealing"), Job("numerical")),
+    **dict.fromkeys(
+        ("kendall", "fields", "strided", "clips", "annealing"), Job("numerical", ("torchmetrics",))
+    ),
 }
 
 

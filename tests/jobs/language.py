@@ -66,7 +66,9 @@ def padded_batches(run):
 def t5(run):
     """An evaluation that generates from each batch."""
     sizes = {"d_model": 256, "d_kv": 64, "d_ff": 1024, "num_layers": 3, "num_heads": 4}
-    config = transformers.T5Config(vocab_size=_SIZES["vocab_size"], decoder_start_token_id=0, **sizes)
+    config = transformers.T5Config(
+        vocab_size=_SIZES["vocab_size"], decoder_start_token_id=0, **sizes
+    )
     model = transformers.T5ForConditionalGeneration(config).to(run.device).eval()
     chance = random.Random(0)
     for _ in range(run.steps):

@@ -4,12 +4,11 @@ import random
 
 import torch
 from torch.nn import functional
+from torchmetrics.functional import kendall_rank_corrcoef
 
 
 def kendall(run):
     """Kendall's tau of 1,500 points, which compares each with the slice that follows it."""
-    from torchmetrics.functional import kendall_rank_corrcoef
-
     for _ in range(run.steps):
         truth = torch.randn(1500)
         guesses = truth + torch.randn(1500)

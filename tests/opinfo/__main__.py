@@ -36,6 +36,7 @@ def _parse():
     add("--block", action="store_true", help="use CPU tensors in a defer_and_fuse block")
     add("--autocast", action="store_true", help="run under autocast to bfloat16")
     add("--products", action="store_true", help="only matrix products, with large samples")
+    add("--interpreted", choices=("all", "forward", "backward"), help="run these steps with ATen")
     add("--json", type=Path, help="write every result to this file, as it comes")
     add("--resume", action="store_true", help="keep the results in that file, and run the others")
     add("--remarks", action="store_true", help="list the exceptions too, as Markdown")
@@ -93,6 +94,7 @@ def main():
         options.block,
         options.autocast,
         options.products,
+        options.interpreted,
     )
     tasks = _tasks(options.entries, options.dtypes)
     tasks = [each for each in tasks if not options.products or each[0] in products.CALLS]

@@ -41,6 +41,8 @@ class Settings:
     autocast: bool = False
     # Take the samples from products.py.
     products: bool = False
+    # Run "all" steps with ATen, as the floor does, or the "forward" or "backward" ones.
+    interpreted: str | None = None
 
 
 @dataclass

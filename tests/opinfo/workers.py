@@ -4,14 +4,17 @@ import faulthandler
 import multiprocessing
 import time
 from collections import deque
+from contextlib import nullcontext
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 
 from deferfuse import ops
+from deferfuse.backends.pjrt import client
 from deferfuse.record.planning import inference
 from tests.opinfo.checks import Result, run_entry
-from tests.support import reading_from_the_device
+from tests.support import interpreting, reading_from_the_device
 
 # A process keeps what it has compiled, so it is replaced before that adds up.
 _TASKS_PER_WORKER = 150
@@ -21,8 +24,16 @@ def run_task(task, settings):
     started, small = time.perf_counter(), inference.SMALL
     inference.SMALL = 0 if settings.large else small
     try:
-        with reading_from_the_device(), torch.backends.cudnn.flags(True, allow_tf32=False):
+        with (
+            reading_from_the_device(),
+            torch.backends.cudnn.flags(True, allow_tf32=False),
+            mock.patch.object(client.CPU, "interprets", False),
+            interpreting(which) if (which := settings.interpreted) else nullcontext([]) as refusals,
+        ):
             result = run_entry(*task, settings)
+        # ATen rightly raises for the samples of errors.
+        for error in () if "errors" in settings.checks else refusals:
+            result.failures.setdefault("values", []).append(f"ATen refused: {error.__cause__!r}")
     finally:
         inference.SMALL = small
     result.seconds = round(time.perf_counter() - started, 2)

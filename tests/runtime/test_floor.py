@@ -11,7 +11,7 @@ import deferfuse
 from deferfuse.backends.pjrt import client
 from deferfuse.runtime.floor import chains
 from deferfuse.runtime.floor.chains import Link
-from deferfuse.runtime.floor.places import MOST_OWED
+from deferfuse.runtime.floor.places import ADVANCE
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launcher import Launcher
 from tests.runtime import restless_loops
@@ -91,7 +91,7 @@ def path(x, number):
 def make_restless(then=lambda x: x):
     """Return a tensor of a size that no other test has compiled for."""
     x = on_device(next(_SIZES))
-    for number in range(MOST_OWED + 4):
+    for number in range(ADVANCE + 4):
         then(path(x, 228 + 97 * number)).cpu()
     assert "ran in pieces" in str(deferfuse.explain())
     deferfuse.reset_stats()
@@ -137,7 +137,7 @@ def test_a_block_in_pieces_stops_at_the_op_at_fault():
             total.add_(1)
 
     total = torch.randn(3)
-    for number in range(MOST_OWED + 2):
+    for number in range(ADVANCE + 2):
         block(total, 228 + 97 * number, torch.tensor([1.0, 1, 1]))
     deferfuse.reset_stats()
     expected = total + path(total, 11)

@@ -19,7 +19,7 @@ from tests.support import assert_matches_cpu, declare, on_device, run_python, th
 @pytest.fixture(autouse=True)
 def fixed_rates(monkeypatch):
     """The counts here follow from estimated seconds."""
-    rates = {"compile_seconds": (0.05, 0.004), "byte_rate": 2e10, "op_seconds": 2e-7}
+    rates = {"compile_seconds": (0.05, 0.004, 0), "byte_rate": 2e10, "op_seconds": 2e-7}
     for name, rate in rates.items():
         monkeypatch.setattr(client.planning_backend(), name, rate)
 
@@ -69,7 +69,7 @@ def test_a_shape_that_settles_gets_its_exact_executable(fused):
 
 
 def test_a_long_compile_waits_until_the_padding_has_cost_as_much(fused, monkeypatch):
-    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (10.5, 0))
+    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (10.5, 0, 0))
     monkeypatch.setattr(client.planning_backend(), "op_seconds", 0.1)
     # At 16 of a bound of 32, a launch of two ops wastes a little over 0.2 s.
     counts = compiles(lambda x: x.log1p().isnan(), [21] + [16] * 60)
@@ -87,8 +87,8 @@ def test_a_tighter_bound_comes_once_it_would_have_paid_for_its_compile(fused):
 
 def test_a_step_earns_one_too_when_most_of_its_bytes_are_fixed(fused):
     def function(x):
-        wide = x[:, None] * torch.ones(2**16, device=x.device)
-        return wide.amax(1) + torch.ones(2**23, device=x.device).amax()
+        wide = x[:, None] * torch.ones(2**17, device=x.device)
+        return wide.amax(1) + torch.ones(2**24, device=x.device).amax()
 
     compiles(function, [101, 99, 97])
     assert sum(compiles(function, [*range(41, 49)] * 9)) == 1
@@ -101,7 +101,7 @@ def test_a_step_earns_one_too_when_most_of_its_bytes_are_fixed(fused):
 def test_a_long_compile_is_bounded_at_its_second_size_unless_the_first_came_back(
     fused, monkeypatch, sizes, counts
 ):
-    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (0.1, 1))
+    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (0.1, 1, 0))
     varies = sizes[0] != sizes[1]
     assert compiles(lambda x: (x.atan() if varies else x.exp2()).mean(), sizes) == counts
     assert ("padded" in str(deferfuse.explain())) == varies

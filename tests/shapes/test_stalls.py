@@ -98,7 +98,7 @@ def test_a_large_launch_is_padded_to_at_most_four_times_its_bytes(monkeypatch):
     def note(padding):
         [padded], [exact] = padding.program.inputs.values(), padding.exact.inputs.values()
         ratios.append(padded.nbytes / exact.nbytes)
-        note_launch(padding)
+        return note_launch(padding)
 
     monkeypatch.setattr(Padding, "note_launch", note)
     for size in (129, 131, 133, 135, 137):
@@ -133,7 +133,7 @@ def test_a_loop_over_shrinking_slices_waits_for_no_large_compile():
 
 
 def test_such_a_loop_is_compiled_whole_once_that_has_paid(monkeypatch):
-    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (0, 1e-3))
+    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (0, 1e-3, 0))
     x, launches = torch.randn(60).to("tpu"), []
     for _ in range(12):
         deferfuse.reset_stats()

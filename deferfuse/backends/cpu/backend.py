@@ -93,7 +93,7 @@ class CpuBackend(Backend):
     cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
     options = _OPTIONS
     lowering_rules = tuple(map(_computed_as_a_table, (lax.sin_p, lax.cos_p)))
-    is_host = True
+    is_host = interprets = True
     fails_late = True
     sure_bytes = xla_memory.SURE_BYTES
     has_cheap_loops = True
@@ -101,7 +101,8 @@ class CpuBackend(Backend):
     joins_small_tensors = True
     largest_packed = 2**10
     flop_rate, byte_rate, op_seconds = 2e11, 2e10, 2e-7
-    compile_seconds = 0.05, 0.004
+    compile_seconds = 0.04, 0.012, 0.001
+    piece_seconds = 3e-5
     overlap_seconds = (
         3e-3  # its threads take cores from the host, which shorter work does not repay
     )

@@ -46,6 +46,7 @@ def _coordinates(positions: Array, shape: Sizes) -> list[Array]:
 COORDINATES = define(
     "coordinates(Tensor self, SymInt count) -> Tensor",
     lambda tensor, count: tensor.new_empty(tensor.ndim, count, dtype=torch.int64),
+    lambda tensor, count: tensor.nonzero_static(size=count, fill_value=0).t(),
 )
 
 

@@ -23,6 +23,7 @@ Pair = tuple[Array, Array]
 OCCURRENCES = define(
     "occurrences(Tensor self, SymInt count) -> Tensor",
     lambda tensor, count: tensor.new_empty(count, dtype=torch.int64),
+    lambda tensor, count: tensor.bincount(minlength=count),
 )
 
 

@@ -2,18 +2,16 @@
 
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from deferfuse.cache.memory import RecentlyUsed
-from deferfuse.compat.torch_internals import Op, schema_of
 from deferfuse.graph.arrays import ArrayType, View
 from deferfuse.graph.plan import Constant, Number, Plan, Size, SlotKind, Step
-from deferfuse.ops import schemas
 from deferfuse.ops.dtypes import TO_TORCH
+from deferfuse.ops.interpreting import kinds_of, named_arguments
 from deferfuse.ops.ranges import Operand, Range, any_of
 from deferfuse.ops.registry import OpSpec
 from deferfuse.record.knowledge.facts import MOST_ELEMENTS, Access
@@ -39,23 +37,6 @@ class GivenNumber(NamedTuple):
             return np.array(struct.unpack("d", struct.pack("q", word))[0]).astype(dtype)
 
 
-class _Schema(NamedTuple):
-    positional: list[str]  # the names of a step's positional arguments
-    is_tensor: dict[str, bool]  # for every parameter
-
-
-@cache
-def _schema_of(op: Op | None, keywords: frozenset[str]) -> _Schema:
-    if op is None:
-        return _Schema(["self"], {})
-    parameters = schema_of(op).arguments
-    names = (each.name for each in parameters if not each.kwarg_only)
-    return _Schema(
-        [name for name in names if name not in keywords and name not in schemas.PLUMBING],
-        {each.name: schemas.type_name(each) == "Tensor" for each in parameters},
-    )
-
-
 def _for_aten(value: Any, is_tensor: bool) -> Any:
     """Unknown elements, which only a call that is about to fail can have, are made up."""
     if type(value) is Operand:
@@ -76,15 +57,13 @@ class HostStep:
     def __init__(self, plan: Plan, step: Step) -> None:
         self.spec, self.promotion = cast(OpSpec, step.rule), step.promotion
         self._plan, self._op = plan, step.op
-        self._schema = _schema_of(step.op, self.spec.keywords)
         self.sources: list[Access] = []
         self.destinations = [self._access(view) for view in step.destinations if view is not None]
         result = self.destinations[0].view
         # Its arguments by name: those that are the same in each call, and the others.
         self.fixed: Call = {"result": result.type}
         self.given: Call = {}
-        names = self._schema.positional
-        for name, value in (*zip(names, step.arguments, strict=False), *step.keywords.items()):
+        for name, value in named_arguments(step).items():
             items = value if isinstance(value, list) else [value]
             varies = any(isinstance(each, View | Number | Constant) for each in items)
             (self.given if varies else self.fixed)[name] = self._convert(value)
@@ -114,9 +93,11 @@ class HostStep:
         return value
 
     def call_on_cpu(self, call: Call) -> Any:
-        is_tensor = self._schema.is_tensor
-        named = {name: _for_aten(call[name], is_tensor[name]) for name in call.keys() & is_tensor}
-        if "dtype" in is_tensor:
+        kinds = kinds_of(self._op)
+        named = {
+            name: _for_aten(call[name], kinds[name] == "Tensor") for name in call.keys() & kinds
+        }
+        if "dtype" in kinds:
             named["dtype"] = TO_TORCH[call["result"].dtype]
         return self._op(**named)
 

@@ -8,7 +8,7 @@ from networkx.utils import UnionFind
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.region import UNINITIALIZED
 from deferfuse.liveness.analysis import needed_nodes
-from deferfuse.runtime.floor.items import Item, has_items, items_of
+from deferfuse.runtime.floor.items import Item, items_of
 from deferfuse.runtime.pieces import Op
 
 _items: RecentlyUsed[int, list[Item]] = RecentlyUsed(2**15)
@@ -46,7 +46,7 @@ def _by_item(ops: Sequence[Op]) -> list[Op]:
 def arrange(recorded: Sequence[Op], kept: Collection[int], first_unused: int) -> list[Op]:
     """Dead ops are left out. `first_unused` is the count of the region's values."""
     unused, ops = count(first_unused), []
-    for are_lists, run in groupby(needed_nodes(recorded, kept), lambda op: has_items(op.plan)):
+    for are_lists, run in groupby(needed_nodes(recorded, kept), lambda op: op.plan.has_items):
         whole = list(run)
         ops += (
             _by_item([item for op in whole for item in _apart(op, unused)]) if are_lists else whole

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from deferfuse.liveness.analysis import AnyWired
+
 _SHORTEST = 3
 _FEWEST_OCCURRENCES = 3
 # This many ops with steady sizes are worth parting from neighbours whose sizes vary.
@@ -71,7 +73,7 @@ def learn(regions: Sequence[Sequence[Link]], exact: Collection[int]) -> list[Cha
     The templates in `exact` cannot be padded, so a chain has them only at steady sizes.
     """
     presence = Counter(link for region in regions for link in set(region))
-    fewest = max(_FEWEST_OCCURRENCES, len(regions) // 3)
+    fewest = min(max(_FEWEST_OCCURRENCES, len(regions) // 3), len(regions))
     steady = {link for link, count in presence.items() if count >= fewest}
     rows = [_row(region, steady, exact) for region in regions]
     row = [link for each in rows for link in each]
@@ -109,3 +111,11 @@ def cover(region: Sequence[Link], chains: Sequence[Chain]) -> list[tuple[range, 
         parts.append((range(start, start + (len(chosen) if chosen else 1)), chosen))
         start = parts[-1][0].stop
     return parts
+
+
+def layers(ops: Sequence[AnyWired]) -> list[Sequence[AnyWired]]:
+    """Divide one region into the chains that it repeats, and what lies between them."""
+    links = [Link(op.plan.template, op.plan.id) for op in ops]
+    parts = cover(links, learn([links], ()))
+    groups = ([*run] for _, run in groupby(parts, lambda part: part[1] and part[0]))
+    return [ops[run[0][0].start : run[-1][0].stop] for run in groups]

@@ -20,12 +20,7 @@ _SIGHTINGS_TO_FUSE = 2
 _sizes: RecentlyUsed[int, frozenset[int]] = RecentlyUsed(2**13)
 
 
-def kind_of(recipe: Recipe) -> Hashable:
-    """What a padded program has in common with itself at other bounds."""
-    return recipe.key if recipe.padding is None else recipe.padding.model
-
-
-def sizes_of(plan: Plan) -> frozenset[int]:
+def _sizes_of(plan: Plan) -> frozenset[int]:
     if (known := _sizes.get(plan.id)) is None:
         sizes = {size for storage in plan.storages for size in storage.shape}
         for step in plan.steps:
@@ -38,10 +33,6 @@ def sizes_of(plan: Plan) -> frozenset[int]:
     return known
 
 
-def _sizes_in(nodes: Iterable[Wired]) -> set[int]:
-    return set().union(*map(sizes_of, {node.plan for node in nodes}))
-
-
 class Habits:
     def __init__(self) -> None:
         self._sizes: deque[set[int]] = deque()
@@ -51,11 +42,18 @@ class Habits:
         self._count, self._end_of_trial, self._next_lesson = 0, 0, _FIRST_LESSON
         self._sightings: Counter[Hashable] = Counter()
         self._fused: set[Chain] = set()
-        self._exact: set[int] = set()
+        self.exact: set[int] = set()  # templates that cannot be padded, and would keep a chain so
 
-    def note_sizes(self, nodes: Iterable[Wired], is_kept: bool = True) -> tuple[set[int], set[int]]:
+    def note_sizes(
+        self, nodes: Iterable[Wired], is_kept: bool = True, sprawls: bool = False
+    ) -> tuple[set[int], set[int]]:
         """Return those of a region's sizes that have rarely been seen here, and not always."""
-        sizes, count = _sizes_in(nodes), len(self._sizes)
+        plans = {node.plan for node in nodes}
+        users = Counter(size for plan in plans for size in _sizes_of(plan))
+        if sprawls:
+            passing = {size for size in users if size > 1 and 16 * users[size] < len(plans)}
+            return passing, passing
+        sizes, count = set(users), len(self._sizes)
         unsteady = {size for size in sizes if size > 1 and self._presence[size] < count}
         rare = {size for size in unsteady if 4 * self._presence[size] <= count}
         if is_kept:
@@ -65,11 +63,6 @@ class Habits:
                 self._presence -= Counter(self._sizes.popleft())
         return rare, unsteady
 
-    @property
-    def is_learning(self) -> bool:
-        """Whether a region has run in pieces, and the first trial is not over."""
-        return 0 < self._count < _FIRST_LESSON + _TRIAL_REGIONS
-
     def divide(self, nodes: Sequence[Wired], may_learn: bool) -> list[tuple[range, Chain | None]]:
         """A region's chains and lone ops."""
         links = [Link(node.plan.template, node.plan.id) for node in nodes]
@@ -77,7 +70,7 @@ class Habits:
             self._regions.append(links)
             self._count += 1
             if self._count == self._next_lesson:
-                self._chains = chains.learn(self._regions, self._exact)
+                self._chains = chains.learn(self._regions, self.exact)
                 self._end_of_trial = self._count + _TRIAL_REGIONS
                 self._next_lesson = max(_SECOND_LESSON, self._count * _LESSON_GROWTH)
                 self._sightings.clear()
@@ -88,14 +81,11 @@ class Habits:
 
     def fuses(self, chain: Chain, recipe: Recipe, has_executable: bool, may_learn: bool) -> bool:
         """Whether a chain runs as one executable. It must recur, with its wiring and its sizes."""
-        kind, is_on_trial = kind_of(recipe), may_learn and self._count < self._end_of_trial
+        kind = recipe.key if recipe.padding is None else recipe.padding.model  # at any bounds
+        is_on_trial = may_learn and self._count < self._end_of_trial
         if is_on_trial:
             self._sightings[kind] += 1
         fuses = has_executable or (may_learn and self._sightings[kind] >= _SIGHTINGS_TO_FUSE)
         if fuses and is_on_trial:
             self._fused.add(chain)
         return fuses
-
-    def note_exact(self, plan: Plan) -> None:
-        """This op cannot be padded, and would keep a chain from being so."""
-        self._exact.add(plan.template)

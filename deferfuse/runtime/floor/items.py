@@ -21,12 +21,6 @@ class Item(NamedTuple):
     offsets: list[int]
 
 
-def has_items(plan: Plan) -> bool:
-    over_lists = plan.name.startswith("_foreach_") or any(step.rule.per_item for step in plan.steps)
-    # A draw depends on its step's position in the plan.
-    return over_lists and not plan.random and not plan.has_effect
-
-
 def _item_steps(step: Step) -> Iterator[Step]:
     """A step over lists writes some of them whole, and then any tensors that its items share."""
     count = len(step.arguments[0]) if step.rule.per_item else 1

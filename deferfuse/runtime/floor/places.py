@@ -1,37 +1,49 @@
-"""Counts, for each place in a program, whether compiling its regions whole pays.
+"""Decides whether a region is compiled whole, by what its *place* has cost so far."""
 
-Nothing here looks at a clock, so every run and every rank decides alike.
-"""
-
+import enum
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
+from deferfuse.backends.pjrt import client
 from deferfuse.cache.key import CacheKey
 from deferfuse.cache.memory import RecentlyUsed
+from deferfuse.cache.payoff import BRIEF_SECONDS, Savings
+from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import Program
-from deferfuse.graph.region import Node, Region
-from deferfuse.runtime.floor.habits import Habits, kind_of
-from deferfuse.runtime.floor.items import has_items
+from deferfuse.ops.interpreting import is_interpreted
+from deferfuse.runtime.floor.habits import Habits
 from deferfuse.runtime.recipes import Recipe
 
-# The compiles that a place may owe before its regions run in pieces.
-MOST_OWED = 8
-# While another place has run in pieces within this many regions, a place may owe only a few.
-_RECENT, _MOST_OWED_NEARBY = 256, 3
-# Another bound of a padded program counts for less: there are only a few.
-_ANOTHER_BOUND = 1 / 4
-# The launches that repay a compile, for each compile so far. So compiles come ever more rarely.
-_LAUNCHES_PER_COMPILE = 4
-# A place is calm when its latest launches are this many times their distinct programs.
-_CALM, _MOST_RECENT = 8, 256
-_MOST_PLACES = 128
-_LEAST_LIKENESS = 0.4
+# A place may owe this many times a new compile. A fixed model runs a lone op at many shapes.
+ADVANCE, _ADVANCE_OF_AN_OP = 8, 24
+# For this many regions after one was restless, a brief compile gets a smaller advance.
+_NEARBY, _ADVANCE_NEARBY = 256, 3
+# What a compile may spend on repeats of its ops before it has paid, in seconds.
+_PATIENCE = 10.0
+_COMMON_WITHIN, _MOST_PLACES, _LEAST_LIKENESS = 32, 128, 0.4
 
 
-def _outline(nodes: Sequence[Node]) -> int:
+class Way(enum.Enum):
+    WHOLE = enum.auto()
+    BY_LAYERS = enum.auto()  # most of its compile would go to repeats
+    SPRAWLING = enum.auto()  # or to a few ops at hundreds of sizes
+    RESTLESS = enum.auto()  # compiles of regions like it have not paid
+
+
+def _outline(plans: Sequence[Plan]) -> int:
     """The ops apart from their sizes. Those of an optimizer's lists say which parameters it has."""
-    plans = (node.plan for node in nodes)
-    return hash(tuple(plan.id if has_items(plan) else plan.template for plan in plans))
+    return hash(tuple(plan.id if plan.has_items else plan.template for plan in plans))
+
+
+def _way_by_size(plans: Sequence[Plan]) -> Way:
+    least, each, repeat = client.planning_backend().compile_seconds
+    templates = {plan.id: plan.template for plan in plans}
+    alone = sum(min(count, _ADVANCE_OF_AN_OP) for count in Counter(templates.values()).values())
+    if each * len(templates) > (least + each) * alone:
+        return Way.SPRAWLING
+    repeats = sum(plan.step_count for plan in plans) - len(templates)
+    return Way.BY_LAYERS if repeat * repeats > _PATIENCE else Way.WHOLE
 
 
 class Place:
@@ -40,105 +52,51 @@ class Place:
     A line of source would not do: one `loss.item()` ends many kinds, and many lines end one kind.
     """
 
-    def __init__(self, ops: set[Hashable]) -> None:
-        self.ops = ops
-        self.habits = Habits()
-        self.splits = 0  # its regions that have run in pieces
+    def __init__(self, ops: set[Hashable], is_lone: bool = False) -> None:
+        self.ops, self.is_lone, self.habits = ops, is_lone, Habits()
+        # In Strict mode each layer runs an op at a size that will not come back.
+        self.savings = Savings(0 if is_lone else _COMMON_WITHIN)
+        # The compiles that have yet to pay: their seconds, and the outline of an exact one.
+        self.owed: dict[CacheKey, tuple[float, int | None]] = {}
+        self.outlines: RecentlyUsed[int, bool] = RecentlyUsed(_NEARBY)
+        self.splits = 0  # its regions that were restless
         self.sample: Program | None = None  # one of them, to tell the user how the next differs
-        self._outlines: RecentlyUsed[int, bool] = RecentlyUsed(_MOST_RECENT)
-        self._runs: RecentlyUsed[CacheKey, int] = RecentlyUsed(_MOST_RECENT)
-        self._owed, self._compiles, self.is_restless = 0.0, 0, False
-        self._exact: Counter[int] = Counter()  # the compiles for exact sizes, by outline
-        self._kinds: deque[Hashable] = deque(maxlen=MOST_OWED * 4)
-        self._keys: deque[Hashable] = deque(maxlen=_MOST_RECENT)
-        self._regions: deque[int] = deque(maxlen=_MOST_RECENT)
-
-    def note_hit(self, region: Region, recipe: Recipe) -> None:
-        self._keys.append(recipe.key)
-        self._regions.append(hash(region.fingerprint))
-        if self._owed > 0:
-            self._owed -= 1 / (_LAUNCHES_PER_COMPILE * self._compiles)
-            self.is_restless &= self._owed > 0
-
-    def runs_of(self, recipe: Recipe) -> int:
-        """How often it has come before, with no executable. This counts it."""
-        self._runs.put(recipe.key, (runs := self._runs.get(recipe.key) or 0) + 1)
-        return runs
-
-    def is_hopeless(self, nodes: Sequence[Node]) -> bool:
-        """Whether a new region is sure to run in pieces, since its ops have never come so before.
-
-        Then it needs no recipe, which for a large region costs more than running it.
-        """
-        outline = _outline(nodes)
-        is_new = self._outlines.get(outline) is None
-        self._outlines.put(outline, True)
-        if is_hopeless := is_new and self.is_restless:
-            self._keys.append(outline)
-            self._owed = MOST_OWED
-        return is_hopeless
-
-    def _is_calm(self) -> bool:
-        distinct = set()
-        for count, key in enumerate(reversed(self._keys), 1):
-            distinct.add(key)
-            if count >= max(_CALM * len(distinct), min(2 * self._compiles, _MOST_RECENT)):
-                return True
-        return False
-
-    def may_compile(self, region: Region, recipe: Recipe, is_allowed: bool, most: int) -> bool:
-        """For a region that has no executable: whether it should get one."""
-        if not is_allowed:
-            return not self.is_restless
-        self._keys.append(recipe.key)
-        # It has often run padded, and has earned its exact executable.
-        if self._regions.count(hash(region.fingerprint)) >= _CALM and recipe.padding is None:
-            return True
-        outline = _outline(recipe.graph.nodes)
-        if recipe.padding is not None and (exact := self._exact.pop(outline, 0)):
-            # Those compiles showed which sizes vary, and this one ends their line.
-            self._owed, self.is_restless = max(0, min(self._owed, most) - exact), False
-        self.is_restless |= self._owed > most - 1
-        if self.is_restless and not self._is_calm():
-            self._owed = MOST_OWED
-            return False
-        kind = kind_of(recipe)
-        self._owed += _ANOTHER_BOUND if recipe.padding and kind in self._kinds else 1
-        self._kinds.append(kind)
-        self._compiles += 1
-        self.is_restless |= self._owed > MOST_OWED - 1
-        self.habits.note_sizes(recipe.graph.nodes)
-        self._outlines.put(outline, True)
-        self._exact[outline] += recipe.padding is None
-        return True
 
 
-def _ops_of(nodes: Sequence[Node]) -> set[Hashable]:
-    """Names hold together regions whose static arguments or lists change."""
-    plans = {node.plan for node in nodes}
-    return {plan.name for plan in plans} | {plan.template for plan in plans if not has_items(plan)}
+class Choice(NamedTuple):
+    place: Place
+    way: Way
+    seconds: float  # of compiling it whole
 
 
 class Places:
     """The caller holds the scheduler's lock."""
 
     def __init__(self) -> None:
-        self._all: deque[Place] = deque(maxlen=_MOST_PLACES)
-        self.since_split = _RECENT  # in regions
-        self.by_key: RecentlyUsed[CacheKey, Place] = RecentlyUsed(4096)
+        self.forget()
 
     def forget(self) -> None:
         """Take no region seen so far as a sign that a program is restless."""
-        self._all.clear()
-        self.by_key.clear()
-        self.since_split = _RECENT
+        self._all: deque[Place] = deque(maxlen=_MOST_PLACES)
+        self._lone: RecentlyUsed[int, Place] = RecentlyUsed(4 * _MOST_PLACES)  # by template
+        self._choices: RecentlyUsed[CacheKey, Choice] = RecentlyUsed(4096)
+        self.since_split = _NEARBY  # in regions
 
-    def of(self, nodes: Sequence[Node]) -> Place | None:
-        """None for a region that cannot be divided."""
-        is_lone = len(nodes) == 1 and not has_items(nodes[0].plan)
-        if is_lone or any(node.plan.has_effect for node in nodes):
+    @property
+    def are_restless(self) -> bool:
+        return self.since_split < _NEARBY
+
+    def _place_of(self, plans: Sequence[Plan]) -> Place | None:
+        """None for a region that can only be compiled whole."""
+        if len(plans) == 1 and not plans[0].has_items:
+            lone = self._lone.get(plans[0].template) or Place(set(), is_lone=True)
+            self._lone.put(plans[0].template, lone)
+            return lone if is_interpreted(plans[0]) else None
+        if any(plan.has_effect for plan in plans):
             return None
-        ops = _ops_of(nodes)
+        # Names hold together regions whose static arguments or lists change.
+        ops: set[Hashable] = {plan.name for plan in plans}
+        ops |= {plan.template for plan in plans if not plan.has_items}
 
         def likeness(place: Place) -> float:
             return len(ops & place.ops) / len(ops | place.ops)
@@ -151,13 +109,51 @@ class Places:
         self._all.append(place)
         return place
 
-    @property
-    def are_restless(self) -> bool:
-        return self.since_split < _RECENT
+    def _is_overdrawn(self, place: Place, seconds: float) -> bool:
+        advance = _ADVANCE_OF_AN_OP if place.is_lone else ADVANCE
+        if self.are_restless and seconds < BRIEF_SECONDS:
+            advance = 0 if client.planning_backend().interprets else _ADVANCE_NEARBY
+        return sum(owed for owed, _ in place.owed.values()) > (advance - 0.5) * seconds
 
-    @property
-    def most_owed(self) -> int:
-        return _MOST_OWED_NEARBY if self.are_restless else MOST_OWED
+    def without_recipe(self, plans: Sequence[Plan]) -> Choice | None:
+        """For a region that is restless and new. A large one's recipe costs more than its run."""
+        if (place := self._place_of(plans)) is None or place.outlines.get(_outline(plans)):
+            return None
+        place.outlines.put(_outline(plans), True)
+        seconds = client.planning_backend().seconds_to_compile(plans)
+        return Choice(place, Way.RESTLESS, seconds) if self._is_overdrawn(place, seconds) else None
+
+    def _first_choice(self, recipe: Recipe, may_compile: bool) -> Choice | None:
+        recorded = [node.plan for node in recipe.graph.nodes]
+        if (place := self._place_of(recorded)) is None:
+            return None
+        plans = [node.plan for node in recipe.program.nodes]
+        seconds = client.planning_backend().seconds_to_compile(plans)
+        place.outlines.put(outline := _outline(recorded), True)
+        if recipe.padding is not None and not place.is_lone:
+            # The exact compiles showed which sizes vary, and this one ends their line.
+            place.owed = {key: each for key, each in place.owed.items() if each[1] != outline}
+        way = Way.RESTLESS if self._is_overdrawn(place, seconds) else _way_by_size(plans)
+        if way is Way.WHOLE and may_compile:
+            place.owed[recipe.key] = seconds, None if recipe.padding else outline
+            place.habits.note_sizes(recipe.graph.nodes)
+        self._choices.put(recipe.key, choice := Choice(place, way, seconds))
+        return choice
+
+    def choice_for(self, recipe: Recipe, is_compiled: bool, may_compile: bool) -> Choice | None:
+        """Count a launch. None if it runs whole, which saves what its ops would cost one by one."""
+        choice = self._choices.get(recipe.key)
+        if choice is None and not is_compiled:
+            choice = self._first_choice(recipe, may_compile)
+        if choice is None:
+            return None
+        place, is_whole = choice.place, is_compiled or choice.way is Way.WHOLE
+        if recipe.key in place.owed or (may_compile and not is_whole):
+            saving = len(recipe.program.nodes) * client.planning_backend().piece_seconds
+            if place.savings.have_paid(recipe.key, saving, choice.seconds):
+                place.owed.pop(recipe.key, None)
+                return None
+        return None if is_whole else choice
 
 
 places = Places()

@@ -1,19 +1,22 @@
-"""Runs a region of a restless place as chains of ops that recur, and as lone ops."""
+"""Runs a region that is not compiled whole: by its layers, by ATen, or as chains and lone ops."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
+from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.cuts import Reason
 from deferfuse.graph.region import WORD, Graph, Region, decode
+from deferfuse.ops.interpreting import is_interpreted
 from deferfuse.runtime import pieces
 from deferfuse.runtime.compiling.pool import Pool
 from deferfuse.runtime.faults import Inbox
-from deferfuse.runtime.floor import sprawl
+from deferfuse.runtime.floor import chains
 from deferfuse.runtime.floor.arrangement import arrange
 from deferfuse.runtime.floor.chains import Chain
 from deferfuse.runtime.floor.habits import Habits
-from deferfuse.runtime.floor.places import Place, places
+from deferfuse.runtime.floor.places import ADVANCE, Way, places
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.launches import Launch, launch_of
 from deferfuse.runtime.pieces import Division, Op, Piece
@@ -25,27 +28,50 @@ from deferfuse.shapes.policy import size_policy
 _SMALL_BYTES = 2**18
 _SPLITS_TO_WARN = 32
 
+_known_pieces: RecentlyUsed[tuple[bytes, bytes, Way], list[Piece]] = RecentlyUsed(2**16)
+
 
 @dataclass
-class Restless:
+class Divided:
     """A region that is to run in pieces."""
 
+    way: Way
     graph: Graph
     habits: Habits
     recipes: RecipeCache
     pool: Pool
-    passing: Collection[int] = ()  # sizes that vary within it
 
     def launches(
         self, division: Division, stage: Piece | None, inbox: Inbox
     ) -> Iterator[tuple[Launch, Recipe]]:
         """For the region or a stage. Each choice counts on the compiles of the earlier ones."""
-        region, habits, may_learn = division.region, self.habits, not self.pool.forbidden
-        recorded = stage.ops if stage else [*map(Op.of, self.graph.nodes)]
-        kept = stage.kept if stage else pieces.kept_by(region, self.graph.live)
-        ops = arrange(recorded, kept, first_unused=len(region.replaced) // WORD)
-        rare, unsteady = habits.note_sizes(ops, is_kept=may_learn)
-        rare, unsteady = rare.union(self.passing), unsteady.union(self.passing)
+        region, is_layered = division.region, self.way is Way.BY_LAYERS
+        name = region.fingerprint, stage.fingerprint if stage else b"", self.way
+        if (known := _known_pieces.get(name)) is None:
+            ops = stage.ops if stage else [*map(Op.of, self.graph.nodes)]
+            kept = stage.kept if stage else pieces.kept_by(region, self.graph.live)
+            if not is_layered and any(is_interpreted(op.plan) for op in ops):
+                groups = groupby(ops, lambda op: is_interpreted(op.plan) or op.values[:1])
+                known = pieces.split(([*run] for _, run in groups), kept)
+            else:
+                ops = arrange(ops, kept, first_unused=len(region.replaced) // WORD)
+                if not is_layered:
+                    yield from self._by_chains(division, ops, kept, inbox)
+                    return
+                known = pieces.split(chains.layers(ops), kept)
+            _known_pieces.put(name, known, len(ops) + 16)
+        for piece in known:
+            launch = launch_of(division, piece, inbox)
+            if not is_layered and all(is_interpreted(op.plan) for op in piece.ops):
+                yield launch, self.recipes.interpreted(launch.region)
+            else:
+                yield launch, self.recipes.find(launch.region)
+
+    def _by_chains(
+        self, division: Division, ops: Sequence[Op], kept: Collection[int], inbox: Inbox
+    ) -> Iterator[tuple[Launch, Recipe]]:
+        habits, may_learn = self.habits, not self.pool.forbidden
+        rare, unsteady = habits.note_sizes(ops, may_learn, self.way is Way.SPRAWLING)
         parts = habits.divide(ops, may_learn)
         runs = pieces.split((ops[part.start : part.stop] for part, _ in parts), kept)
         waiting = deque(zip(runs, (chain for _, chain in parts), strict=True))
@@ -56,7 +82,7 @@ class Restless:
                 recipe = self.recipes.find(launch.region)
             if chain is None or len(piece.ops) == 1:
                 if recipe.program.remark:
-                    habits.note_exact(piece.ops[0].plan)
+                    habits.exact.add(piece.ops[0].plan.template)
             elif not habits.fuses(chain, recipe, self.pool.has(recipe.key), may_learn):
                 lone = pieces.split(([op] for op in piece.ops), piece.kept)
                 waiting.extendleft((each, None) for each in reversed(lone))
@@ -74,13 +100,26 @@ def _varying_in(
     return unsteady if all(each.nbytes <= _SMALL_BYTES for each in arrays) else rare
 
 
-def recipe_unless_restless(
+def whole_or_divided(
     region: Region, recipes: RecipeCache, pool: Pool, inbox: Inbox
-) -> Recipe | Restless:
-    """Whether a region runs whole. This counts it, and so is asked once, in the order of cuts."""
-
-    def split(graph: Graph, place: Place) -> Restless:
-        journal.note_cut(Reason.RESTLESS)
+) -> Recipe | Divided:
+    """This counts the region, and so is asked once, in the order of cuts."""
+    if not size_policy.is_automatic:
+        return recipes.find(region)
+    places.since_split += 1
+    choice = None
+    if places.are_restless and not recipes.knows(region):
+        graph = decode(region.fingerprint, known_plans)
+        choice = places.without_recipe([node.plan for node in graph.nodes])
+    if choice is None:
+        recipe = recipes.find(region)
+        is_compiled = pool.has(recipe.key) or not recipe.program.nodes
+        if (choice := places.choice_for(recipe, is_compiled, not pool.forbidden)) is None:
+            return recipe
+        graph = recipe.graph
+    place = choice.place
+    journal.note_cut(Reason[choice.way.name])
+    if choice.way is Way.RESTLESS and len(place.owed) > ADVANCE // 2:
         places.since_split = 0
         place.splits += 1
         if place.splits == _SPLITS_TO_WARN - 1:
@@ -88,29 +127,4 @@ def recipe_unless_restless(
         elif (earlier := place.sample) is not None:
             place.sample = None
             inbox.advice = journal.advice_on(earlier, recipes.find(region).program, place.splits)
-        return Restless(graph, place.habits, recipes, pool)
-
-    place = None
-    places.since_split += 1
-    if not recipes.knows(region) and places.are_restless and size_policy.is_automatic:
-        graph = decode(region.fingerprint, known_plans)
-        if (place := places.of(graph.nodes)) is not None and place.is_hopeless(graph.nodes):
-            return split(graph, place)
-    recipe = recipes.find(region)
-    if pool.has(recipe.key):
-        if (place := places.by_key.get(recipe.key)) is not None:
-            place.note_hit(region, recipe)
-            # Or the pieces that a rare region needs would be compiled ever later.
-            if place.habits.is_learning and not pool.forbidden and size_policy.is_automatic:
-                return split(recipe.graph, place)
-        return recipe
-    if recipe.program.nodes and size_policy.is_automatic:
-        place = place or places.of(recipe.graph.nodes)
-    if place is not None and (nodes := recipe.program.nodes):
-        if not sprawl.pays_to_compile(nodes, 0 if pool.forbidden else place.runs_of(recipe)):
-            journal.note_cut(Reason.SPRAWLING)
-            return Restless(recipe.graph, Habits(), recipes, pool, sprawl.passing_sizes(nodes))
-        if not place.may_compile(region, recipe, not pool.forbidden, places.most_owed):
-            return split(recipe.graph, place)
-        places.by_key.put(recipe.key, place)
-    return recipe
+    return Divided(choice.way, graph, place.habits, recipes, pool)
