@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,15 +18,6 @@ _MOST_OBSERVATIONS, _MOST_MODELS = 32, 32
 _SHAPES_TO_BOUND = {False: 3, True: 6}
 # After this many shapes that no model served, whatever has differed is taken to vary.
 _SHAPES_TO_BOUND_ALL = {False: 5, True: 96}
-_NEAR = 2
-
-
-def _suspects(numbers: np.ndarray, roles: np.ndarray, lengths: Collection[int]) -> np.ndarray:
-    """Which of a program's numbers could follow from these lengths."""
-    found: np.ndarray = roles >= Role.PLACE
-    for length in lengths:
-        found |= (abs(numbers - length) <= _NEAR) | (numbers % max(length, 1) == 0)
-    return found
 
 
 def _distinct_sizes(group: list[np.ndarray], is_size: np.ndarray) -> tuple[list[int], int]:
@@ -45,10 +35,7 @@ def _distinct_sizes(group: list[np.ndarray], is_size: np.ndarray) -> tuple[list[
 @dataclass
 class Family:
     is_lone: bool
-    # The numbers of each program, and the lengths that were known to vary.
-    seen: deque[tuple[np.ndarray, Collection[int]]] = field(
-        default_factory=lambda: deque(maxlen=_MOST_OBSERVATIONS)
-    )
+    seen: deque[np.ndarray] = field(default_factory=lambda: deque(maxlen=_MOST_OBSERVATIONS))
     models: deque[Model] = field(default_factory=lambda: deque(maxlen=_MOST_MODELS))
     # It is a loop that appends to its state, or leads up to one. Any size that changes varies.
     generates: bool = False
@@ -63,12 +50,12 @@ class Family:
     def is_new(self, numbers: np.ndarray) -> bool:
         return xxh3_64_intdigest(numbers.data) not in self._digests
 
-    def add(self, numbers: np.ndarray, lengths: Collection[int]) -> None:
-        self.seen.append((numbers, lengths))
+    def add(self, numbers: np.ndarray) -> None:
+        self.seen.append(numbers)
         self._digests.append(xxh3_64_intdigest(numbers.data))
 
     def _earlier(self, numbers: np.ndarray) -> list[np.ndarray]:
-        return [each for each, _ in reversed(self.seen) if not np.array_equal(each, numbers)]
+        return [each for each in reversed(self.seen) if not np.array_equal(each, numbers)]
 
     def evidence(self, observation: Observation, is_expected: bool = False) -> list[np.ndarray]:
         """These numbers, then earlier ones that show how they vary. Nothing if none do."""
@@ -94,16 +81,3 @@ class Family:
                 if count >= needed * (2 + self.is_lone if is_round else 1):
                     return group
         return []
-
-    def alike(self, observation: Observation, lengths: Collection[int]) -> list[np.ndarray]:
-        """These numbers, then earlier ones that differ only where both were suspected to vary."""
-        numbers, roles = observation.numbers, observation.roles
-        suspected = _suspects(numbers, roles, lengths)
-        group = [
-            each
-            for each, theirs in reversed(self.seen)
-            if theirs
-            and (differs := each != numbers).any()
-            and not (differs & ~(_suspects(each, roles, theirs) & suspected)).any()
-        ]
-        return [numbers, *group] if group else []

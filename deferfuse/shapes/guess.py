@@ -14,6 +14,7 @@ import numpy as np
 from deferfuse.graph.arrays import ArrayType, Sizes, dense_strides
 from deferfuse.graph.plan import Size, Step
 from deferfuse.graph.program import Program
+from deferfuse.graph.region import Declared
 from deferfuse.shapes.forms import Access, Form, map_parts
 
 # What each length grows by. Primes, so that no two lengths seem related.
@@ -237,3 +238,24 @@ def at_other_lengths(
     """The numbers that `program` would probably have if these lengths were others."""
     count = min((len(node.variants) for node in program.nodes if node.variants), default=1)
     return [_guess(program, forms, lengths, index) for index in range(count)]
+
+
+def declared_numbers(program: Program, forms: Sequence[Form]) -> dict[int, Declared]:
+    """For each declared size, where among the program's numbers it stands.
+
+    Its variants tell it from another size, or a width, that is equal in this call.
+    """
+    found: dict[Declared, int] = {}
+    start = 0
+    for node, form in zip(program.nodes, forms, strict=True):
+        outline = form.outline
+        if missing := [each for each in node.declared if each not in found]:
+            others = (Form.of(*variant).outline for variant in node.variants)
+            rows = [
+                each.numbers for each in (outline, *others) if each.structure == outline.structure
+            ]
+            for declared in missing if len(rows) == 1 + len(node.variants) > 1 else ():
+                if (same := (np.transpose(rows) == declared.lengths).all(1)).any():
+                    found[declared] = start + int(same.argmax())
+        start += len(outline.numbers)
+    return {position: declared for declared, position in found.items()}

@@ -19,8 +19,7 @@ from deferfuse.cache.payoff import BRIEF_SECONDS
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import FIRST_INPUT, ID_BLOCK, Graph, Region
 from deferfuse.shapes.families import Family
-from deferfuse.shapes.guess import at_other_lengths
-from deferfuse.shapes.known_lengths import at_known_lengths, declared_numbers
+from deferfuse.shapes.guess import at_other_lengths, declared_numbers
 from deferfuse.shapes.ladder import FIXED, Ladder
 from deferfuse.shapes.observations import Observer
 from deferfuse.shapes.rules import SizeRules
@@ -136,8 +135,7 @@ class SizePolicy:
 
     def _guessed(self, observation: Observation, hints: dict[int, Ladder]) -> Model | None:
         lengths = [size for size in hints if size > 1]
-        others = at_known_lengths(observation.program, observation.forms)
-        others = others or at_other_lengths(observation.program, observation.forms, lengths)
+        others = at_other_lengths(observation.program, observation.forms, lengths)
         rules = SizeRules.fit([observation.numbers, *others], observation.roles)
         return (
             None if rules is None else self._model(rules, observation, [observation.numbers], hints)
@@ -154,8 +152,6 @@ class SizePolicy:
             bool((hints or len(family.seen) == 1) and family.models) and not family.is_lone
         )
         observed = family.evidence(observation) if self.is_automatic else []
-        if hints and not observed:
-            observed = family.alike(observation, hints)
         if not observed and (is_expected or (self.is_automatic and _never_came_back(family))):
             observed = family.evidence(observation, is_expected=True)
         if not observed or (rules := SizeRules.fit(observed, observation.roles)) is None:
@@ -224,7 +220,7 @@ class SizePolicy:
             if (model := self._new_model(family, observation, hints)) is not None:
                 family.models.appendleft(model)
         if is_new:
-            family.add(observation.numbers, tuple(hints))
+            family.add(observation.numbers)
         self._families.put(
             observation.structure, family, 256 + observation.numbers.size * len(family.seen)
         )

@@ -107,7 +107,27 @@ def channels_last(tensor):
     return tensor.permute(0, 3, 1, 2)
 
 
+def convolution_backward(make, batch, length):
+    tensors = make(batch + 1, 25, length + 1), make(batch + 1, 24, length + 3), make(25, 24, 3)
+    settings = [25], [1], [0], [1], False, [0], 1, [True] * 3
+    return torch.ops.aten.convolution_backward(*tensors, *settings)
+
+
 CALLS = {
+    "convolution": lambda make, n, m: functional.conv2d(
+        make(2, 5 * n, n + m, m), make(15, m, 5, 3), make(15), (4, 1), (0, 1), groups=5
+    ),
+    "convolution_backward": convolution_backward,
+    "max_pool2d_with_indices": lambda make, n, m: functional.max_pool2d(
+        make(2, n, m), 3, 2, dilation=2, return_indices=True
+    ),
+    "avg_pool2d": lambda make, n, m: functional.avg_pool2d(channels_last(make(2, n, m, 5)), 4, 3),
+    "avg_pool2d_backward": lambda make, n, m: torch.ops.aten.avg_pool2d_backward(
+        make(2, m + 20, 15), make(2, 2 * n + 40, 30), [2, 2], [], [0, 0], False, True, None
+    ),
+    "native_batch_norm": lambda make, n, m: functional.batch_norm(
+        make(2, n, 5, m + 6), make(m), make(m)
+    ),
     "add": lambda make, n, m: make(n, 6) + make(m, 1).expand(m, 6),
     "mul": lambda make, n, m: make(n, m).t() * make(m, 9)[:, :n],
     "copy": lambda make, n, m: make(n, 1).copy_(make(m, 1)),

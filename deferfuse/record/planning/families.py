@@ -22,9 +22,9 @@ from deferfuse.graph.traces import Repeater, Trace, Traced, first_answer, value_
 from deferfuse.ops.registry import Shapes
 from deferfuse.record.call import Call
 from deferfuse.record.operators import Operator, tensors_in
-from deferfuse.record.planning.inference import copies_sizes
+from deferfuse.record.planning.inference import copies_sizes, is_elementwise
 from deferfuse.record.planning.planner import CallPlan, Symbols, assemble
-from deferfuse.record.planning.result_sizes import RULES
+from deferfuse.record.planning.result_sizes import RULES, WINDOWS
 from deferfuse.record.planning.signatures import TensorWords, places_in
 from deferfuse.record.planning.stand_ins import StandIn
 from deferfuse.record.planning.steps import Builder, Given, flatten
@@ -52,6 +52,11 @@ def may_have_family(operator: Operator) -> bool:
     return operator.lowering is not None and has_rule and is_simple
 
 
+def _takes_any_order(operator: Operator) -> bool:
+    """Whether the CPU cares only that sizes are equal, and not which is the larger."""
+    return operator.op in WINDOWS or is_elementwise(operator) or "batch_norm" in operator.name
+
+
 def _note_comparison(first: Any, second: Any) -> bool:
     return first == second or first < second
 
@@ -66,14 +71,17 @@ class _TracedCall:
         self.views: list[View] = []
         self.symbols = copy(plain := Symbols(call, runtime_numbers=True))
         sized = set(call.operator.size_arguments)
-        if call.operator.op in RULES:
+        if call.operator.op in WINDOWS:
+            sized = {index for index in sized if call.operator.names[index] == "bias_sizes"}
+        elif call.operator.op in RULES:
             sized.update(call.operator.static_numbers)
         self.values = [
             self._converted(value, place, index in sized and call.operator.names[index] != "dim")
             for index, (value, place) in enumerate(zip(plain.values, places, strict=True))
         ]
         self.symbols.values = [self._given(value) for value in self.values]
-        self._note_order()
+        if not _takes_any_order(call.operator):
+            self._note_order()
 
     def _size(self, position: int) -> Any:
         size = self.trace.input(position, KEPT_SIZE + 1)
@@ -141,11 +149,14 @@ class _TracedCall:
                 _note_comparison(other, known[stride])
         return tuple(known[stride] for stride in result.strides)
 
-    def result(self, part: Any) -> Any:
+    def result(self, part: Any, place: int) -> Any:
         if not isinstance(part, Geometry):
-            return part and [self.result(item) for item in part]
+            return part and [self.result(item, place) for item in part]
+        if place and part.shape == (0,):
+            return part  # statistics that only training has
         if (rule := RULES.get(self._operator.op)) is not None:
             shape = rule(self._operator.named(self.values))
+            shape = shape[place] if isinstance(shape, list) else shape
         else:
             shape = tuple(size if size <= KEPT_SIZE else self._sizes[size] for size in part.shape)
         if shape is None or not 0 < math.prod(shape) < _LARGEST_RESULT:
@@ -168,10 +179,11 @@ def _trace(call: StandIn, words: Sequence[int], places: list[Any], made: CallPla
     assert made.outcome is not None
     operator, traced = call.operator, _TracedCall(call, words, places)
     results = [
-        traced.result(part) if argument is None else None
-        for argument, part in zip(operator.returned, made.outcome.results, strict=True)
+        traced.result(part, place) if operator.returned[place] is None else None
+        for place, part in enumerate(made.outcome.results)
     ]
-    _check_miniature(call, made.outcome)
+    if operator.op not in WINDOWS:
+        _check_miniature(call, made.outcome)
     builder, values = Builder(traced.bases), traced.symbols.values
     results = builder.allocate_results(operator, values, Outcome(results, []))
     builder.add(operator, values, results, operator.mutated(call.values))
@@ -191,7 +203,7 @@ def _trace(call: StandIn, words: Sequence[int], places: list[Any], made: CallPla
     return repeater
 
 
-def _outline(words: Sequence[int], places: list[Any]) -> int:
+def _outline(words: Sequence[int], places: list[Any], is_ordered: bool) -> int:
     """Tells most families apart, and is equal within one."""
     outline = list(words)
     positions: list[int] = []
@@ -205,7 +217,7 @@ def _outline(words: Sequence[int], places: list[Any]) -> int:
     sizes = sorted({words[at] for at in positions})
     for at in positions:
         if words[at] > KEPT_SIZE:
-            outline[at] = KEPT_SIZE + 1 + sizes.index(words[at])
+            outline[at] = KEPT_SIZE + 1 + sizes.index(words[at]) * is_ordered
     return hash(tuple(outline))
 
 
@@ -242,7 +254,7 @@ class Families:
             return
         if len(self._misses) >= _MOST_OUTLINES:
             self._misses.clear()
-        outline = _outline(words, places)
+        outline = _outline(words, places, not _takes_any_order(operator))
         misses = self._misses[outline] = self._misses.get(outline, 0) + 1
         # One outline may hold several families, or none. Trying is then ever rarer.
         if misses < _CALLS_TO_TRACE or (misses > 2 * _CALLS_TO_TRACE and misses.bit_count() > 1):

@@ -61,10 +61,14 @@ def _partly_overlaps(trial: Trial) -> bool:
     return False
 
 
-def copies_sizes(operator: Operator) -> bool:
+def is_elementwise(operator: Operator) -> bool:
     promotes = operator.lowering is not None and operator.lowering.promotion is not None
-    is_elementwise = promotes or torch.Tag.pointwise in operator.op.tags
-    return is_elementwise or operator.maps_over_lists or Shapes.COPIED in operator.spec.shapes
+    return promotes or torch.Tag.pointwise in operator.op.tags
+
+
+def copies_sizes(operator: Operator) -> bool:
+    is_copied = Shapes.COPIED in operator.spec.shapes
+    return is_copied or is_elementwise(operator) or operator.maps_over_lists
 
 
 def _enlarged(trial: Trial, part: Any, position: int = 0) -> Any:

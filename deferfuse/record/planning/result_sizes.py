@@ -2,17 +2,19 @@
 
 Each rule is for a call that the CPU has accepted, and gets views in place of tensors. It may be
 traced, and must then take another branch for any sizes that the CPU would refuse, unless they are
-equal or ordered in another way. It returns None for a call that it does not cover.
+equal or ordered in another way. It returns None for a call that it does not cover, and a list
+if the results differ in their sizes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from deferfuse.compat.torch_internals import Op
-from deferfuse.graph.arrays import Sizes
+from deferfuse.graph.arrays import Sizes, View, dense_strides
 from deferfuse.graph.traces import Traced
+from deferfuse.ops.nn.spatial import per_axis
 from deferfuse.ops.registry import Arguments, aten
 
 
@@ -51,7 +53,63 @@ def _counted(call: Arguments) -> Sizes | None:
     return None
 
 
+def _windows(sizes: Sizes, kernel: Sequence[int], call: Arguments) -> Sizes | None:
+    """How many windows fit along each axis, unless none does."""
+    options = call["stride"] or kernel, call["padding"], call.get("dilation", [1])
+    counts = []
+    for size, *window in zip(sizes, *(per_axis(each, len(sizes)) for each in (kernel, *options))):  # noqa: B905
+        width, stride, padding, dilation = window
+        if (room := size + 2 * padding - dilation * (width - 1)) < 1:
+            return None
+        counts.append((room - 1) // stride + 1)
+    return tuple(counts)
+
+
+def _is_row_major(view: View) -> bool:
+    return view.strides == dense_strides(view.shape, range(len(view.shape)))
+
+
+def _convolved(call: Arguments) -> Sizes | None:
+    """With other layouts, the sizes would choose the CPU's kernel, and the kernel the result's."""
+    source, weight, bias = call["input"], call["weight"], call.get("bias")
+    outputs, inputs, *kernel = weight.shape
+    fits = source.shape[1] == inputs * call["groups"] and not outputs % call["groups"]
+    fits = fits and (bias is None or bias.shape == (outputs,))
+    if call["transposed"] or not (fits and _is_row_major(source) and _is_row_major(weight)):
+        return None
+    counts = _windows(source.shape[2:], kernel, call)
+    return counts and (source.shape[0], outputs, *counts)
+
+
+def _pooled(call: Arguments) -> Sizes | None:
+    shape = call["self"].shape
+    counts = None if call["ceil_mode"] else _windows(shape[-2:], call["kernel_size"], call)
+    return counts and (*shape[:-2], *counts)
+
+
+def _pooled_backward(call: Arguments) -> Sizes | None:
+    shape = _pooled(call)
+    fits = all(call[name].shape == shape for name in ("grad_output", "indices") if name in call)
+    return call["self"].shape if fits else None
+
+
+def _convolved_backward(call: Arguments) -> list[Sizes] | None:
+    weight = call["weight"].shape
+    fits = call["grad_output"].shape == _convolved(call)
+    return [call["input"].shape, weight, weight[:1]] if fits else None
+
+
+# These check all that the CPU does, so sizes may be ordered in any way. Their numbers stay fixed.
+WINDOWS: dict[Op, Callable[[Arguments], Any]] = {
+    aten.convolution.default: _convolved,
+    aten.convolution_backward.default: _convolved_backward,
+    aten.max_pool2d_with_indices.default: _pooled,
+    aten.max_pool2d_with_indices_backward.default: _pooled_backward,
+    aten.avg_pool2d.default: _pooled,
+    aten.avg_pool2d_backward.default: _pooled_backward,
+}
 RULES: dict[Op, Callable[[Arguments], Any]] = {
+    **WINDOWS,
     aten.cat.default: _joined,
     aten.stack.default: _stacked,
     aten.repeat.default: _repeated,
