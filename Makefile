@@ -8,6 +8,7 @@ ON_ONE_GPU := tests/test_training.py tests/compat tests/record tests/runtime tes
 	tests/ops tests/shapes $(addprefix tests/kernels/test_,jax_op.py flash_attention.py gpu_kernels.py)
 CORE := $(ON_ONE_GPU) tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
+INTERPRETED := $(BIN)/python -m tests.opinfo --samples 8 --interpreted
 
 .PHONY: demo test test-gpu smoke lint bench sweep jobs versions titan ray vllm sglang bench-serving
 .PHONY: venv-titan venv-ray venv-vllm venv-sglang
@@ -51,6 +52,9 @@ sweep: $(VENV)/.test
 	$(PRODUCTS) --dtypes float32,bfloat16,float16 --padded
 	$(PRODUCTS) --dtypes float32 --padded --autocast
 	$(BIN)/python -m tests.opinfo --block --dtypes float32 --samples 3
+	$(INTERPRETED) all --checks values,gradients --dtypes float32,bfloat16,int64,bool,complex64
+	$(INTERPRETED) forward --checks gradients --dtypes float32
+	$(INTERPRETED) backward --checks gradients --dtypes float32
 	$(BIN)/python -m tests.opinfo.replays
 	$(BIN)/python -m tests.fuzzing
 	$(BIN)/python -m tests.fuzzing --kinds training --ranks 2 --minutes 15

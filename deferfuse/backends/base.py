@@ -74,7 +74,7 @@ class Backend:
     byte_rate: ClassVar[float] = 2e12
     op_seconds: ClassVar[float] = 2e-6
     # What any compile takes, what each distinct op adds, and each repeat of one.
-    compile_seconds: ClassVar[tuple[float, float, float]] = 0.3, 0.02, 0.002
+    compile_seconds: ClassVar[tuple[float, float, float]] = 0.3, 0.02, 0.0015
     # What the host spends on an op that runs by itself.
     piece_seconds: ClassVar[float] = 1e-4
     # Work that takes this long is worth starting while the host still records it.

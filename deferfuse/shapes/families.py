@@ -20,16 +20,18 @@ _SHAPES_TO_BOUND = {False: 3, True: 6}
 _SHAPES_TO_BOUND_ALL = {False: 5, True: 96}
 
 
-def _distinct_sizes(group: list[np.ndarray], is_size: np.ndarray) -> tuple[list[int], int]:
-    """How many values each varying size has had, and the most of one's that were not round.
+def _distinct_sizes(group: list[np.ndarray], is_size: np.ndarray) -> tuple[list[int], list[int]]:
+    """How many values each varying size has had, and how many of those were not round.
 
     The sizes of a network's layers are mostly round, and those of its data are not.
     """
     table = np.stack(group)
     varying = table[:, (table != table[0]).any(0) & is_size]
-    columns = [set(column) for column in np.unique(varying, axis=1).T.tolist()]
-    odd = max((sum(size % 8 > 0 for size in column) for column in columns), default=0)
-    return [*map(len, columns)] or [0], odd
+    # Of sizes that are multiples of one, such as a batch of some length, the least stands for all.
+    ordered = np.unique(varying, axis=1)[:, ::-1].T
+    columns = {(each // np.gcd.reduce(each)).tobytes(): set(each) for each in ordered}.values()
+    odd = [len([size for size in column if size % 8]) for column in columns]
+    return [*map(len, columns)] or [0], odd or [0]
 
 
 @dataclass
@@ -66,9 +68,11 @@ class Family:
         if len(self.seen) + 1 < needed:
             return []
         earlier = self._earlier(numbers)
-        if self.unserved >= _SHAPES_TO_BOUND_ALL[self.is_lone]:
+        is_overdue = self.unserved >= _SHAPES_TO_BOUND_ALL[self.is_lone]
+        if is_overdue or len(self.models) > 1:
             counts, odd = _distinct_sizes([numbers, *earlier], is_size)
-            if odd > 1 or max(counts) >= 2 * needed or self.unserved >= 4 * needed:
+            varies = max(odd) > 1 or max(counts) >= 2 * needed or self.unserved >= 4 * needed
+            if varies if is_overdue else min(odd) > 1:
                 return [numbers, *earlier]
         groups: dict[bytes, list[np.ndarray]] = {}
         for each in earlier:
@@ -77,7 +81,7 @@ class Family:
             if len(group) >= needed:
                 counts, odd = _distinct_sizes(group, is_size)
                 count = min(counts)
-                is_round = not is_expected and 2 * odd < needed
+                is_round = not is_expected and 2 * max(odd) < needed
                 if count >= needed * (2 + self.is_lone if is_round else 1):
                     return group
         return []

@@ -70,7 +70,9 @@ class _Walk:
         self.growths = dict(known)
         unused = cycle(_GROWTHS)
         for length in sorted(set(lengths) - known.keys()):
-            self.growths[length] = self.growths.get(length - 1) or next(unused)
+            # A multiple of another length is most often a batch of those, joined for a product.
+            joined = (length // n * g for n, g in self.growths.items() if n > 4 and not length % n)
+            self.growths[length] = self.growths.get(length - 1) or next(joined, 0) or next(unused)
         # Sizes that vary somewhere, for tensors that are made from numbers alone.
         self.sizes: dict[int, Marks] = {
             size: (_Mark(1, size, growth),) for size, growth in self.growths.items()

@@ -1,9 +1,7 @@
 """Takes a program's numbers from its forms, and with less work if it was seen at other sizes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -21,26 +19,6 @@ from deferfuse.shapes.size_models import Observation
 _MOST_FORMS, _MOST_NEW_FORMS = 2**17, 2**11  # in steps
 _MOST_NODES = 2**16
 _MOST_PATTERNS, _MOST_TRACES = 2**11, 32  # the second is for one pattern
-
-
-class _LaterForms(Sequence[Form]):
-    """A program's forms, which only a new bound or a new model needs."""
-
-    def __init__(self, observer: "Observer", program: Program) -> None:
-        self._observer, self._program = observer, program
-
-    @cached_property
-    def _forms(self) -> list[Form]:
-        return self._observer.forms_of(self._program)
-
-    def __len__(self) -> int:
-        return len(self._program.nodes)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._forms[index]
-
-    def __iter__(self) -> Iterator[Form]:
-        return iter(self._forms)
 
 
 class _Ancestor:
@@ -93,16 +71,15 @@ class Observer:
         lineage = program.lineage
         ancestor = None if lineage is None else self._ancestors.get(lineage)
         if ancestor is not None and (parts := self._parts(program, ancestor)) is not None:
-            return Observation(region, graph, program, _LaterForms(self, program), *parts)
+            return Observation(region, graph, program, self.forms_of, *parts)
         program = replace(program, offsets=unpack(region.offsets))
-        forms = self.forms_of(program)
-        outlines = [form.outline for form in forms]
+        outlines = [form.outline for form in self.forms_of(program)]
         donors = [operand in graph.consumed for operand in program.inputs]
         observation = Observation(
             region,
             graph,
             program,
-            forms,
+            self.forms_of,
             fingerprint(([each.structure for each in outlines], wiring(program), donors)),
             np.concatenate([each.roles for each in outlines]),
             np.concatenate([each.numbers for each in outlines]),
@@ -111,7 +88,7 @@ class Observer:
             ancestor = ancestor or _Ancestor(observation)
             structures = tuple(each.structure for each in outlines)
             ancestor.wholes.put(structures, (observation.structure, observation.roles))
-            self._ancestors.put(lineage, ancestor, len(forms) + 16)
+            self._ancestors.put(lineage, ancestor, len(outlines) + 16)
         return observation
 
     def _parts(

@@ -34,10 +34,8 @@ UNEXPLAINED = "its sizes could not be analysed"
 
 
 def _is_long(program: Program) -> bool:
-    return (
-        client.planning_backend().seconds_to_compile([each.plan for each in program.nodes])
-        >= BRIEF_SECONDS
-    )
+    plans = [node.plan for node in program.nodes]
+    return client.planning_backend().seconds_to_compile(plans) >= BRIEF_SECONDS
 
 
 def _never_came_back(family: Family) -> bool:
@@ -171,19 +169,9 @@ class SizePolicy:
             if observation.region.first in feeders:
                 family.generates = not family.is_lone
                 feeders |= _feeders(observation.region)
-            shapes = [
-                each.shape
-                for each in (
-                    *observation.program.inputs.values(),
-                    *observation.program.outputs.values(),
-                )
-            ]
-            near = [
-                size
-                for shape in shapes
-                for size in shape
-                if start - _LEAD <= size <= start and size > 1
-            ]
+            edges = *observation.program.inputs.values(), *observation.program.outputs.values()
+            sizes = (size for each in edges for size in each.shape)
+            near = [size for size in sizes if max(2, start - _LEAD) <= size <= start]
             if near and len(family.seen) == 1 and not family.models:
                 model = self._guessed(observation, {Counter(near).most_common(1)[0][0]: ladder})
                 if model is not None and (padding := model.padding_for(observation)) is not None:

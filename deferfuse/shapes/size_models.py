@@ -2,10 +2,9 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -38,16 +37,22 @@ _HARMLESS_BYTES = 2**26
 _COST_OF_MASKS = 1 / 8  # as a share of the work
 
 
-class Observation(NamedTuple):
+@dataclass
+class Observation:
     """A program at one size."""
 
     region: Region
     graph: Graph
     program: Program
-    forms: Sequence[Form]
+    forms_of: Callable[[Program], Sequence[Form]]
     structure: int
     roles: np.ndarray
     numbers: np.ndarray
+
+    @cached_property
+    def forms(self) -> Sequence[Form]:
+        """Only a new bound or a new model needs them."""
+        return self.forms_of(self.program)
 
 
 @dataclass(frozen=True)

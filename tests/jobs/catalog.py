@@ -16,6 +16,7 @@ class Job(NamedTuple):
     libraries: tuple[str, ...] = ()
     tolerance: float = 1e-4  # relative, for each step's number
     fallbacks: tuple[str, ...] = ()  # the ops that have to run on the CPU
+    most_compiles: int = 30
 
     @property
     def missing(self):
@@ -38,7 +39,7 @@ JOBS = {
     # Once a ReLU's input rounds to the other side of zero, two CPUs' kernels drift apart too.
     "augmentation": Job("vision", _VISION, tolerance=2e-3),
     "geometric": Job("graphs", ("torch_geometric",)),
-    "faster_rcnn": Job("vision", _VISION, fallbacks=_TORCHVISIONS_OWN),
+    "faster_rcnn": Job("vision", _VISION, fallbacks=_TORCHVISIONS_OWN, most_compiles=100),
     "generate": Job("language", ("transformers",), tolerance=0),
     "threads": Job("serving"),
     "server": Job("serving"),

@@ -8,10 +8,6 @@ from tests.jobs.catalog import JOBS, assert_same_numbers, late_compiles, run_apa
 
 pytestmark = pytest.mark.long
 
-STILL_COMPILING = pytest.mark.xfail(
-    strict=True, reason="Small pieces still meet new bounds, and counts of 0 and 1, now and then."
-)
-
 
 @cache
 def steps_of(name, device):
@@ -28,8 +24,8 @@ def test_a_job_follows_the_cpu(name):
     assert actual[-1].compiles > 0, "the job did not use the device"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[STILL_COMPILING] * (name == "faster_rcnn")) for name in JOBS]
-)
+@pytest.mark.parametrize("name", JOBS)
 def test_a_job_stops_compiling(name):
-    assert late_compiles(steps_of(name, "tpu")) == 0
+    steps = steps_of(name, "tpu")
+    assert late_compiles(steps) == 0
+    assert steps[-1].compiles <= JOBS[name].most_compiles

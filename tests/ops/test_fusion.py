@@ -34,6 +34,17 @@ def test_both_fields_of_a_stencil_are_stored_at_each_step(name, monkeypatch):
     assert stored_in(lambda: advance(name, fields("tpu"), 3), monkeypatch) >= 4
 
 
+@pytest.mark.parametrize("cell", [torch.nn.GRUCell(8, 8), lambda x, h: h * 0.5 + x])
+def test_a_recurrence_is_not_computed_again_from_its_start(cell, monkeypatch):
+    def states(rounds):
+        state, xs = torch.zeros(4, 8, device="tpu"), torch.randn(rounds, 4, 8).to("tpu")
+        step = cell.to("tpu") if isinstance(cell, torch.nn.Module) else cell
+        with torch.no_grad():
+            return torch.stack([(state := step(x, state)) @ state.T for x in xs])
+
+    assert stored_in(lambda: states(40), monkeypatch) >= 8
+
+
 def test_a_chain_that_stays_in_place_is_one_kernel(monkeypatch):
     def chain():
         u, v = fields("tpu")

@@ -45,12 +45,7 @@ def last_third(loop, steps=60, **tolerances):
     ],
 )
 @pytest.mark.parametrize("mode_name", ["DEFER_AND_FUSE", long("DEFER_NEVER")])
-def test_a_restless_loop_stops_compiling(name, mode_name, request):
-    if (name, mode_name) == ("padded_batch", "DEFER_NEVER"):
-        reason = (
-            "A lone copy is bounded in both its lengths only at step 48, after 9 late compiles."
-        )
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+def test_a_restless_loop_stops_compiling(name, mode_name):
     tolerances = {"rtol": 1.6e-2, "atol": 1e-5} if name.startswith("autocast") else {}
     with torch.tpu.set_eager_mode(torch.tpu.EagerMode[mode_name]):
         stats = last_third(getattr(restless_loops, name), **tolerances)

@@ -27,7 +27,7 @@ def choices(monkeypatch):
     made, choose = [], size_policy.padded
 
     def evidence(family, observation, *options):
-        return [observation.numbers, *(each for each, _ in family.seen)] * (len(family.seen) > 1)
+        return [observation.numbers, *family.seen] * (len(family.seen) > 1)
 
     def padded(*arguments, **keywords):
         made.append(choose(*arguments, **keywords))

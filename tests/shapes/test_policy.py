@@ -13,6 +13,7 @@ from deferfuse.backends.pjrt.compiler import Executable
 from deferfuse.runtime.journal import journal
 from deferfuse.runtime.runtime import runtime
 from deferfuse.shapes import refitting
+from deferfuse.shapes.padded import tracing
 from tests.support import assert_matches_cpu, declare, on_device, run_python, this_line
 
 
@@ -128,6 +129,17 @@ def test_an_op_that_cannot_be_bounded_is_named(fused):
     line = this_line(-2)
     assert compiles(function, [9, 11, 13, 15]) == [1, 1, 1, 1]
     assert f"_fft_r2c at {line} cannot be bounded" in str(deferfuse.explain())
+
+
+def test_an_op_that_pads_elsewhere_is_not_blamed_for_sizes_without_a_rule(fused, monkeypatch):
+    def unrelated(*arguments):
+        raise TypeError("add got incompatible shapes for broadcasting: (n,), (m,)")
+
+    monkeypatch.setattr(tracing, "evaluate", unrelated)
+    assert compiles(lambda x: x.add(x.flip(0)).digamma(), [9, 11, 13, 15]) == [1, 1, 1, 1]
+    assert f"no rule was found for how the sizes change at {this_line(-1)}" in str(
+        deferfuse.explain()
+    )
 
 
 def test_the_top_five_of_any_length(fused):

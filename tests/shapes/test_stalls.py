@@ -144,6 +144,96 @@ def test_such_a_loop_is_compiled_whole_once_that_has_paid(monkeypatch):
     assert launches[0] == 50 and launches[-1] == 1
 
 
+@pytest.mark.parametrize("count", [250, pytest.param(2000, marks=pytest.mark.long)])
+def test_a_loop_along_a_sequence_compiles_its_body_and_not_its_rounds(count):
+    def program(device):
+        table, ids = torch.randn(50, 8).to(device).requires_grad_(), torch.randint(50, (count, 4))
+        state = torch.zeros(4, 8, device=device)
+        for step in ids.to(device):
+            state = (table[step] + state).tanh()
+        return torch.autograd.grad(state.sum(), table)
+
+    assert_matches_cpu(program)
+    assert sum(len(each.program.nodes) for each in journal.builds) <= 50
+
+
+@pytest.fixture
+def costly_repeats(monkeypatch):
+    monkeypatch.setattr(client.planning_backend(), "compile_seconds", (0, 0.05, 0.05))
+    monkeypatch.setattr(client.planning_backend(), "piece_seconds", 0.05 / 18)
+
+
+def test_alike_layers_share_executables_until_the_whole_has_paid(costly_repeats):
+    layers = (each for _ in range(40) for each in (torch.nn.Linear(6, 6), torch.nn.LayerNorm(6)))
+    model, launches = torch.nn.Sequential(*layers), []
+
+    def program(device):
+        loss = model.to(device)(torch.randn(3, 6).to(device)).square().mean()
+        return loss, torch.autograd.grad(loss, model[-2].weight)
+
+    x = torch.randn(3, 6).to("tpu")
+    assert_matches_cpu(program)
+    for _ in range(20):
+        deferfuse.reset_stats()
+        model.to("tpu")(x).sum().backward()
+        torch.tpu.synchronize()
+        model.zero_grad()
+        launches.append((deferfuse.stats().launches, deferfuse.stats().compiles))
+    assert launches[0][0] >= 40 and launches[0][1] <= 8 and launches[-1] == (1, 0)
+
+
+def test_alike_parameters_share_an_executable(costly_repeats):
+    def program(device):
+        weights = [torch.randn(3, 5).to(device).requires_grad_() for _ in range(60)]
+        for each in weights:
+            each.grad = torch.randn(3, 5).to(device)
+        torch.optim.AdamW(weights).step()
+        return weights
+
+    assert_matches_cpu(program)
+    assert "layer by layer" in str(deferfuse.explain()) and deferfuse.stats().compiles <= 2
+
+
+def tiny_bert(is_masked):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(vocab_size=99, num_hidden_layers=1, **sizes, **dropout)
+    model = transformers.BertModel(config, add_pooling_layer=False).to("tpu")
+
+    def embed(batch, length):
+        mask = (torch.arange(length) < length - torch.arange(batch)[:, None] % 2).long()
+        mask = mask.to("tpu") if is_masked else None  # which the model reads
+        return model(torch.randint(99, (batch, length)).to("tpu"), mask)[0].mean(1)
+
+    return model, embed
+
+
+def test_a_training_step_on_a_tokenizers_lengths_is_compiled_once():
+    model, embed = tiny_bert(is_masked=False)
+    for length in (43, 51, 37, 59, 45):
+        embed(4, length).square().sum().backward()
+        torch.tpu.synchronize()
+        model.zero_grad()
+    assert deferfuse.stats().compiles == 1
+
+
+@pytest.mark.long
+def test_the_compiles_of_encoding_are_not_charged_to_training():
+    model, embed = tiny_bert(is_masked=True)
+    for length in (241, 38, 30, 21, 179, 35, 19):
+        with torch.no_grad():
+            embed(16, length).cpu()
+    optimizer, chance = torch.optim.AdamW(model.parameters()), random.Random(0)
+    deferfuse.reset_stats()
+    for _ in range(10):
+        scores = embed(8, chance.randint(9, 14)) @ embed(8, chance.randint(33, 42)).T
+        scores.logsumexp(1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.tpu.synchronize()
+    assert deferfuse.stats().compiles <= 12 and not ran_in_pieces()
+
+
 def test_running_in_pieces_for_long_warns_once_with_the_op_to_blame():
     with warnings.catch_warnings(record=True, action="always") as caught:
         for length in range(41, 91):

@@ -11,6 +11,7 @@ from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.cache.payoff import BRIEF_SECONDS, Savings
 from deferfuse.graph.plan import Plan
 from deferfuse.graph.program import Program
+from deferfuse.graph.region import unpack
 from deferfuse.ops.interpreting import is_interpreted
 from deferfuse.runtime.floor.habits import Habits
 from deferfuse.runtime.recipes import Recipe
@@ -20,7 +21,7 @@ ADVANCE, _ADVANCE_OF_AN_OP = 8, 24
 # For this many regions after one was restless, a brief compile gets a smaller advance.
 _NEARBY, _ADVANCE_NEARBY = 256, 3
 # What a compile may spend on repeats of its ops before it has paid, in seconds.
-_PATIENCE = 10.0
+_PATIENCE, _MOST_LAYERS = 10.0, 100
 _COMMON_WITHIN, _MOST_PLACES, _LEAST_LIKENESS = 32, 128, 0.4
 
 
@@ -36,14 +37,23 @@ def _outline(plans: Sequence[Plan]) -> int:
     return hash(tuple(plan.id if plan.has_items else plan.template for plan in plans))
 
 
-def _way_by_size(plans: Sequence[Plan]) -> Way:
-    least, each, repeat = client.planning_backend().compile_seconds
+def _way_by_size(recipe: Recipe) -> tuple[Way, float]:
+    """And the seconds that compiling it whole would take."""
+    nodes, offsets = recipe.program.nodes, unpack(recipe.offsets)
+    backend, plans = client.planning_backend(), [node.plan for node in nodes]
+    (least, each, _), seconds = backend.compile_seconds, backend.seconds_to_compile(plans)
     templates = {plan.id: plan.template for plan in plans}
     alone = sum(min(count, _ADVANCE_OF_AN_OP) for count in Counter(templates.values()).values())
     if each * len(templates) > (least + each) * alone:
-        return Way.SPRAWLING
-    repeats = sum(plan.step_count for plan in plans) - len(templates)
-    return Way.BY_LAYERS if repeat * repeats > _PATIENCE else Way.WHOLE
+        return Way.SPRAWLING, seconds
+    repeats, patience = seconds - least - each * len(templates), _PATIENCE
+    # In a loop along a sequence the rounds have other offsets, so XLA shares no kernel among them.
+    slices = {(node.plan.id, offsets[at]) for node in nodes for at in node.offset_slots}
+    if max(Counter(plan for plan, _ in slices).values(), default=0) > _MOST_LAYERS:
+        seconds, repeats, patience = seconds + 4 * repeats, 5 * repeats, _PATIENCE / 2
+    # `deferfuse check` reports on the steady state, in which it is whole.
+    is_long = repeats > patience and client.planned_target() is None
+    return Way.BY_LAYERS if is_long else Way.WHOLE, seconds
 
 
 class Place:
@@ -113,7 +123,8 @@ class Places:
         advance = _ADVANCE_OF_AN_OP if place.is_lone else ADVANCE
         if self.are_restless and seconds < BRIEF_SECONDS:
             advance = 0 if client.planning_backend().interprets else _ADVANCE_NEARBY
-        return sum(owed for owed, _ in place.owed.values()) > (advance - 0.5) * seconds
+        debt = sum(min(owed, seconds) for owed, _ in place.owed.values())
+        return debt > (advance - 0.5) * seconds
 
     def without_recipe(self, plans: Sequence[Plan]) -> Choice | None:
         """For a region that is restless and new. A large one's recipe costs more than its run."""
@@ -127,13 +138,12 @@ class Places:
         recorded = [node.plan for node in recipe.graph.nodes]
         if (place := self._place_of(recorded)) is None:
             return None
-        plans = [node.plan for node in recipe.program.nodes]
-        seconds = client.planning_backend().seconds_to_compile(plans)
+        way, seconds = _way_by_size(recipe)
         place.outlines.put(outline := _outline(recorded), True)
         if recipe.padding is not None and not place.is_lone:
             # The exact compiles showed which sizes vary, and this one ends their line.
             place.owed = {key: each for key, each in place.owed.items() if each[1] != outline}
-        way = Way.RESTLESS if self._is_overdrawn(place, seconds) else _way_by_size(plans)
+        way = Way.RESTLESS if self._is_overdrawn(place, seconds) else way
         if way is Way.WHOLE and may_compile:
             place.owed[recipe.key] = seconds, None if recipe.padding else outline
             place.habits.note_sizes(recipe.graph.nodes)
@@ -143,13 +153,16 @@ class Places:
     def choice_for(self, recipe: Recipe, is_compiled: bool, may_compile: bool) -> Choice | None:
         """Count a launch. None if it runs whole, which saves what its ops would cost one by one."""
         choice = self._choices.get(recipe.key)
+        if choice is not None and recipe.padding is not None and not choice.place.is_lone:
+            choice.place.owed.pop(recipe.key, None)  # serving again, a bound has saved a compile
         if choice is None and not is_compiled:
             choice = self._first_choice(recipe, may_compile)
         if choice is None:
             return None
         place, is_whole = choice.place, is_compiled or choice.way is Way.WHOLE
         if recipe.key in place.owed or (may_compile and not is_whole):
-            saving = len(recipe.program.nodes) * client.planning_backend().piece_seconds
+            steps = sum([node.plan.step_count for node in recipe.program.nodes])
+            saving = steps * client.planning_backend().piece_seconds
             if place.savings.have_paid(recipe.key, saving, choice.seconds):
                 place.owed.pop(recipe.key, None)
                 return None

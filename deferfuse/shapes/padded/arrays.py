@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -31,9 +31,7 @@ class Unsupported(Exception):
 class Padded:
     array: Array  # along an axis where it has size 1, it stands for its broadcast
     axes: tuple[Axis, ...]
-    counts: bool = field(
-        default=False
-    )  # whether it is 0, 1, 2..., which needs no gather to reshape
+    counts: bool = False  # whether it is 0, 1, 2..., which needs no gather to reshape
 
     @classmethod
     def compact(cls, array: Array, shape: Sequence[Dimension]) -> "Padded":
@@ -159,8 +157,8 @@ class Extents:
             array = self._spread(self._compacted(array, axis, value.axes[axis]), axis, factors)
         return value.with_axis(array, axis, factors)
 
-    def compacted(self, value: Padded, axes: Sequence[int]) -> Padded:
-        for axis in axes:
+    def compacted(self, value: Padded, axes: Sequence[int] | None = None) -> Padded:
+        for axis in range(len(value.axes)) if axes is None else axes:
             value = self.laid_out(value, axis, (value.shape[axis],))
         return self.full(value)
 

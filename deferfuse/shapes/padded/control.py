@@ -15,7 +15,7 @@ from deferfuse.shapes.padded.primitives import Call, evaluate, rule
 
 def _stored(call: Call, values: Sequence[Padded]) -> list[Array]:
     """In the one layout that every branch, and every round of a loop, can agree on."""
-    return [call.extents.compacted(each, range(len(each.axes))).array for each in values]
+    return [call.extents.compacted(each).array for each in values]
 
 
 def _run(call: Call, body: Any, fixed: Sequence[Padded], stored: Sequence[Array]) -> list[Array]:
@@ -38,16 +38,10 @@ def _inline(call: Call, *operands: Padded) -> list[Padded]:
 @rule("at_bounds")
 def _at_bounds(call: Call, *operands: Padded) -> list[Padded]:
     extents = call.extents
-    compact = (extents.compacted(each, range(len(each.axes))) for each in operands)
-    arrays = [extents.filled(each, range(len(each.axes)), 0) for each in compact]
+    arrays = [extents.filled(extents.compacted(x), range(len(x.axes)), 0) for x in operands]
     pairs = zip(call["function"](*arrays), call["results"], strict=True)
-    return _results(
-        call,
-        [
-            fitted(each, [*map(extents.padded, kind.shape)]).astype(kind.dtype)
-            for each, kind in pairs
-        ],
-    )
+    made = [fitted(x, [*map(extents.padded, kind.shape)]).astype(kind.dtype) for x, kind in pairs]
+    return _results(call, made)
 
 
 @rule("cond")

@@ -21,6 +21,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("reduce_max", "argmax", "cummax"), "max"),
     **dict.fromkeys(("reduce_min", "reduce_and", "argmin", "cummin"), "min"),
 }
+_GROUP_COUNTS = "feature_group_count", "batch_group_count"
 _Mode = lax.GatherScatterMode
 
 
@@ -67,7 +68,7 @@ def _ragged_product(call: Call, left: Padded, right: Padded, sizes: Padded) -> P
     if varies(sizes.shape):
         raise Unsupported("the number of its groups varies")
     summed, _ = call["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    values = (call.extents.compacted(each, range(len(each.axes))) for each in (left, right))
+    values = (call.extents.compacted(each) for each in (left, right))
     arrays = [call.extents.filled(each, axes, 0) for each, axes in zip(values, summed, strict=True)]
     return Padded.compact(call.bind(*arrays, call.extents.full(sizes).array), call.shape)
 
@@ -202,42 +203,39 @@ def _scatter(call: Call, *operands: Padded) -> Padded:
     return Padded(result, array.axes)
 
 
-def _fitted(call: Call, array: Array, kept: dict[int, Any]) -> Padded:
-    """A windowed op's result. `kept` has the factors of the axes that it passed through."""
-    axes = tuple(kept.get(axis, (size,)) for axis, size in enumerate(call.shape))
-    for axis, factors in enumerate(axes):
-        array = resized(array, axis, call.extents.room(factors))
-    return Padded(array, axes)
+def _fitted(call: Call, array: Array) -> Padded:
+    """A windowed op's result."""
+    for axis, size in enumerate(call.shape):
+        array = resized(array, axis, call.extents.padded(size))
+    return Padded.compact(array, call.shape)
+
+
+def _spanned(count: int, step: int) -> int:
+    return (count - 1) * step + 1
 
 
 @rule("conv_general_dilated")
 def _convolution(call: Call, *operands: Padded) -> Padded:
     (image_axes, kernel_axes, result_axes), extents = call["dimension_numbers"], call.extents
-    groups = call["feature_group_count"], call["batch_group_count"]
+    groups = [call[name] for name in _GROUP_COUNTS]
     if varies([low for low, _ in call["padding"]]):
         raise Unsupported("its padding varies")
-    images, kernels = (extents.compacted(each, range(len(each.axes))) for each in operands)
+    images, kernels = map(extents.compacted, operands)
     grouped = images.shape[image_axes[groups[0] != 1]], kernels.shape[kernel_axes[0]]
     if (count := math.prod(groups)) != 1 and varies([each // count for each in grouped]):
         raise Unsupported("its groups vary in size")
     # Under `vmap` the groups are the batch. XLA may keep them apart by multiplying with zeros.
     first = int(not is_symbolic(count))
-    image, kernel = (
-        extents.filled(images, image_axes[first:], 0),
-        extents.filled(kernels, kernel_axes[first:], 0),
-    )
-    counts = dict(
-        zip(("feature_group_count", "batch_group_count"), map(extents.padded, groups), strict=True)
-    )
+    image = extents.filled(images, image_axes[first:], 0)
+    kernel = extents.filled(kernels, kernel_axes[first:], 0)
+    counts = {name: extents.padded(call[name]) for name in _GROUP_COUNTS}
     padding = []
     for at, (low, _) in enumerate(call["padding"]):
-        reach = (kernel.shape[kernel_axes[at + 2]] - 1) * call["rhs_dilation"][at] + 1
-        needed = (extents.padded(call.shape[result_axes[at + 2]]) - 1) * call["window_strides"][
-            at
-        ] + reach
-        length = (image.shape[image_axes[at + 2]] - 1) * call["lhs_dilation"][at] + 1
-        padding.append((low, needed - length - low))
-    return _fitted(call, call.bind(image, kernel, padding=tuple(padding), **counts), {})
+        reach = _spanned(kernel.shape[kernel_axes[at + 2]], call["rhs_dilation"][at])
+        last = (extents.padded(call.shape[result_axes[at + 2]]) - 1) * call["window_strides"][at]
+        length = _spanned(image.shape[image_axes[at + 2]], call["lhs_dilation"][at])
+        padding.append((low, last + reach - length - low))
+    return _fitted(call, call.bind(image, kernel, padding=tuple(padding), **counts))
 
 
 @rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
@@ -250,7 +248,7 @@ def _pool(call: Call, value: Padded) -> Padded:
     array = call.extents.filled(value, everything, identity_of(reduction, value.array.dtype))
     padding = []
     for axis, (window, stride, spacing) in enumerate(zip(*fixed, strict=True)):
-        reach, low = (window - 1) * call["window_dilation"][axis] + 1, call["padding"][axis][0]
+        reach, low = _spanned(window, call["window_dilation"][axis]), call["padding"][axis][0]
         needed = (call.extents.padded(call.shape[axis]) - 1) * stride + reach
-        padding.append((low, max(needed - (array.shape[axis] - 1) * spacing - 1 - low, 0)))
-    return _fitted(call, call.bind(array, padding=tuple(padding)), {})
+        padding.append((low, max(needed - _spanned(array.shape[axis], spacing) - low, 0)))
+    return _fitted(call, call.bind(array, padding=tuple(padding)))

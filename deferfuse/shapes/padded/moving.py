@@ -9,12 +9,7 @@ from jax import lax
 
 from deferfuse.numerics.sizes import is_symbolic, varies
 from deferfuse.ops import dtypes
-from deferfuse.shapes.padded.arrays import (
-    Padded,
-    along,
-    broadcast,
-    transposed,
-)
+from deferfuse.shapes.padded.arrays import Padded, along, broadcast, transposed
 from deferfuse.shapes.padded.primitives import Call, rule
 from deferfuse.shapes.symbols import Dimension
 

@@ -14,12 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Literal, jaxprs_in_params
 
 from deferfuse.numerics.sizes import is_symbolic
-from deferfuse.shapes.padded.arrays import (
-    Axis,
-    Extents,
-    Padded,
-    Unsupported,
-)
+from deferfuse.shapes.padded.arrays import Axis, Extents, Padded, Unsupported
 from deferfuse.shapes.symbols import Dimension
 
 _ELEMENTWISE = """

@@ -28,13 +28,7 @@ from deferfuse.shapes.padded import (
     moving,  # noqa: F401  They add rules.
     strided,
 )
-from deferfuse.shapes.padded.arrays import (
-    Extents,
-    Padded,
-    Unsupported,
-    broadcast,
-    transposed,
-)
+from deferfuse.shapes.padded.arrays import Extents, Padded, Unsupported, broadcast, transposed
 from deferfuse.shapes.padded.primitives import evaluate, plain
 
 _MOST_FRAME_WASTE = 2
@@ -251,9 +245,12 @@ class PaddedFunction(ProgramFunction):
 
     def refusal(self, index: int, error: Exception) -> Exception:
         plan = self.program.nodes[index].plan
+        # JAX raises TypeError for shapes that it does not know to be equal.
+        if isinstance(error, TypeError) and "shapes" in str(error):
+            return Unboundable(f"no rule was found for how the sizes change at {plan.line}")
         reason = str(error) if isinstance(error, Unsupported) else "its lowering needs exact sizes"
         return Unboundable(f"{plan.name} at {plan.line} cannot be bounded, as {reason}")
 
     def leave(self, value: Any) -> Array:
-        array: Array = self._extents.compacted(value, range(len(value.axes))).array
+        array: Array = self._extents.compacted(value).array
         return array
