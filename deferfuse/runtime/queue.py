@@ -8,6 +8,7 @@ does that work itself, which is quicker than waking another.
 import contextlib
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
@@ -33,6 +34,7 @@ from deferfuse.runtime.values import ValueTable
 
 # The regions by which the host may be ahead of their launches.
 MOST_QUEUED = 8
+_SECONDS_TO_CLOSE = 5
 
 
 class LaunchQueue:
@@ -97,6 +99,15 @@ class LaunchQueue:
             self._thread.daemon = True
             with contextlib.suppress(RuntimeError):  # the interpreter is ending
                 self._thread.start()
+
+    def close(self) -> bool:
+        """Take the turn for good. Python ends a daemon thread wherever it next wants the GIL, which
+        inside ATen aborts the process, so the launch thread must be at rest."""
+        self._readers.append(None)
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        while self.is_busy and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self.turn.acquire(timeout=_SECONDS_TO_CLOSE)
 
     def poll(self) -> None:
         """Launch what is ready, and raise any error that holds up the queue."""

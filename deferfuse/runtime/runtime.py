@@ -151,8 +151,7 @@ class Runtime:
 
     def stop(self) -> None:
         """XLA's threads must not be running a program while the interpreter frees its buffers."""
-        # It is never given back, so that no other thread starts one.
-        if self._queue.turn.acquire(timeout=5):
+        if self._queue.close():
             with contextlib.suppress(Exception):
                 self._queue.wait_for_device(Inbox())
 
