@@ -32,14 +32,14 @@ def _empty_cache(folder: Path) -> dict[str, str]:
     for kept in (usual / "shim", usual.parent / "huggingface"):
         kept.mkdir(parents=True, exist_ok=True)
         (folder / kept.relative_to(usual.parent)).symlink_to(kept)
-    return {"XDG_CACHE_HOME": str(folder), "DEFERFUSE_USER_CACHE": "1"}
+    return {"XDG_CACHE_HOME": str(folder)}
 
 
 def _row(name: str, steps: int, flags: list[str]) -> list[object]:
     runs = [run_apart(name, "cpu", steps, *flags)]
     with tempfile.TemporaryDirectory() as folder:
         cache = _empty_cache(Path(folder))
-        runs += (run_apart(name, "tpu", steps, *flags, **cache) for _ in ("cold", "warm"))
+        runs += (run_apart(name, "tpu", steps, "--keep", *flags, **cache) for _ in ("cold", "warm"))
     native, cold, warm = runs
     for ours in (cold, warm):
         assert_same_numbers(name, ours, native)

@@ -3,10 +3,13 @@
 import atexit
 import ctypes
 import functools
+import gc
 import os
+import signal
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,25 @@ def is_in_bad_fork() -> bool:
     return _started_in not in (None, os.getpid())
 
 
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a first use. Signals are handled after it, since an import of JAX that Ctrl-C has stopped
+    cannot be repeated. And collecting garbage among so many new objects would take a third of it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {each: signal.getsignal(each) for each in signal.valid_signals() if is_main}
+    handlers = {number: each for number, each in handlers.items() if callable(each)}
+    held: dict[int, Any] = {}  # the frame that each signal came in
+    with ExitStack() as restoring:
+        restoring.callback(lambda: [signal.raise_signal(number) for number in held])
+        for number, handler in handlers.items():
+            restoring.callback(signal.signal, number, handler)
+            signal.signal(number, held.__setitem__)
+        restoring.enter_context(lock)
+        restoring.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        yield
+
+
 @untraced
 def start() -> None:
     """Open the platform and load the lowerings."""
@@ -40,7 +62,9 @@ def start() -> None:
             "The tpu device cannot be used in a forked child of a process that has used it. "
             "Use the 'spawn' start method, or keep the child's tensors on the CPU."
         )
-    with lock:
+    if _started_in is not None:
+        return
+    with undisturbed():
         if _started_in is None:
             shim.check_torch_version()
             # Importing JAX draws from NumPy's global generator.

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import os
 import sys
 import time
 
@@ -21,7 +22,9 @@ def main():
     parser.add_argument("--pretrained", action="store_true", help="tune the whole of SmolLM2")
     parser.add_argument("--strict", action="store_true", help="in place of DeferAndFuse")
     parser.add_argument("--explain", action="store_true", help="say at the end what compiled")
+    parser.add_argument("--keep", action="store_true", help="use the user's cache of executables")
     options = parser.parse_args()
+    os.environ["DEFERFUSE_USER_CACHE"] = str(int(options.keep))
     on_device = options.device == "tpu"
     if on_device:
         import deferfuse

@@ -162,7 +162,7 @@ def idle_tape() -> Any:
     for block in _blocks:
         if not block.tape.is_open:
             return block.tape
-    with startup.lock:
+    with startup.undisturbed():
         if not _activate():
             return None
         frontends.append(block := Block())

@@ -15,10 +15,16 @@ def _find_tape() -> Any:
     """A forked child, such as a DataLoader's worker, cannot launch, and so runs its ops at once."""
     if startup.is_in_bad_fork():
         return None
-    startup.start()
-    from deferfuse.frontends.block import frontend
+    return _frontend().idle_tape()
 
-    return frontend.idle_tape()
+
+@cache
+def _frontend() -> Any:
+    with startup.undisturbed():
+        startup.start()
+        from deferfuse.frontends.block import frontend
+
+    return frontend
 
 
 @cache

@@ -74,8 +74,8 @@ def activate() -> None:
     """Start the device, on its first use."""
     if not identity.is_active():
         require_shim()
-        startup.start()
-        with startup.lock:
+        with startup.undisturbed():
+            startup.start()
             if not identity.is_active():
                 from deferfuse.frontends.device import frontend
 
