@@ -12,6 +12,8 @@ from typing import Any
 
 _WITHOUT_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
+is_loading = False  # the package is being imported by torch, and not by the program
+
 
 def _names_platform() -> bool:
     return bool(os.environ.get("DEFERFUSE_PLATFORM", "").strip())
@@ -65,20 +67,26 @@ class _OnRequest:
 
 def autoload() -> None:
     """What `import torch` calls."""
+    global is_loading
     try:
         if _is_wanted():
+            is_loading = True
             import deferfuse  # noqa: F401
         else:
             _OnRequest(sys.modules["torch"])
     except Exception as error:
         warnings.warn(f"deferfuse could not register the tpu device: {error!r}", stacklevel=2)
+    finally:
+        is_loading = False
 
 
 def _serves(engine: str, entry_points: str) -> bool:
     """An engine's own build for the CPU, and any other plugin, were installed on purpose."""
     has_others = len(importlib.metadata.entry_points(group=entry_points)) > 1
     is_taken = has_others or "cpu" in importlib.metadata.version(engine)
-    return _names_platform() or (_is_wanted() and not is_taken)
+    if _names_platform() or is_taken or not _is_wanted():
+        return _names_platform()
+    return bool(importlib.import_module("deferfuse.frontends.device.request").is_default())
 
 
 def vllm_platform() -> str | None:

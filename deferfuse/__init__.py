@@ -1,5 +1,6 @@
 """Makes eager PyTorch run like compiled code. docs/api.md lists the public names."""
 
+import _deferfuse_autoload as _autoload
 from deferfuse import integrations as _integrations
 from deferfuse import tpu as _tpu
 from deferfuse.diagnostics.inspection import (
@@ -20,6 +21,7 @@ from deferfuse.errors import (
     RecompileWarning,
 )
 from deferfuse.frontends.block.scope import defer_and_fuse
+from deferfuse.frontends.device import request as _request
 from deferfuse.record import native as _native
 
 __all__ = [
@@ -41,5 +43,7 @@ __all__ = [
 ]
 
 _native.load()
+if _autoload.is_loading:
+    _request.wait()
 _tpu._register()
 _integrations.install()

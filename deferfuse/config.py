@@ -60,6 +60,10 @@ def _size(name: str, default: int) -> int:
     return size
 
 
+def has_own_variable() -> bool:
+    return any(_text(name) for name in os.environ if name.startswith(("TORCH_TPU_", "DEFERFUSE_")))
+
+
 def defer_and_fuse() -> bool:
     return _boolean("TORCH_TPU_DEFER_AND_FUSE", False)
 

@@ -67,6 +67,15 @@ def _package_of(path: str) -> str | None:
     return None if inside is None else inside[1].removesuffix(".py")
 
 
+def is_users(frame: FrameType) -> bool:
+    return not _belongs_to_runtime(frame) and _package_of(frame.f_code.co_filename) is None
+
+
+def is_in_library() -> bool:
+    """Whether an installed library, and not the user's own line, has called PyTorch."""
+    return user_line().endswith(")")
+
+
 def describe_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """The user's `file.py:line` among these files and lines, innermost first.
 

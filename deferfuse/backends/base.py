@@ -122,9 +122,6 @@ class Backend:
         """There are several if the user's own JAX code has opened them."""
         return devices[0]
 
-    def prepare(self) -> None:
-        """Called once, when it has been chosen and opened."""
-
     def why_unavailable(self) -> str:
         return self.cure
 

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 Hook = Callable[[ModuleType], None]
+
+_IMPORTLIB = "importlib", "_frozen_importlib"
 
 
 class _WatchedSpec(ModuleSpec):
@@ -32,6 +35,29 @@ def _watch(spec: ModuleSpec, hook: Hook) -> None:
     if type(spec) is ModuleSpec:
         vars(spec)["hook"] = hook
         spec.__class__ = _WatchedSpec
+
+
+def when_imported_again(
+    module: ModuleType, hook: Callable[[FrameType], None]
+) -> Callable[[], None]:
+    """Give `hook` the frame of each import of a loaded module, until the result is called.
+
+    All that such an import does is to ask the module's spec whether it is `_initializing`.
+    """
+    spec = module.__spec__
+    assert spec is not None
+
+    class Asked(ModuleSpec):
+        def __getattribute__(self, name: str) -> Any:
+            if name == "_initializing" and not vars(self).get(name):
+                frame = sys._getframe(1)
+                while frame.f_back and frame.f_globals.get("__name__", "").startswith(_IMPORTLIB):
+                    frame = frame.f_back
+                hook(frame)
+            return super().__getattribute__(name)
+
+    spec.__class__ = Asked
+    return partial(setattr, spec, "__class__", ModuleSpec)
 
 
 class _Finder:

@@ -11,7 +11,13 @@ import torch
 from deferfuse.compat import patches
 
 
-def steer(package: ModuleType, is_trainer: bool, accelerator: type, device: torch.device) -> None:
+def steer(
+    package: ModuleType,
+    is_trainer: bool,
+    accelerator: type,
+    device: torch.device,
+    is_default: Callable[[], bool],
+) -> None:
     """`package` is one of Lightning's four, which are two under two names each."""
 
     def part(name: str) -> Any:
@@ -39,7 +45,7 @@ def steer(package: ModuleType, is_trainer: bool, accelerator: type, device: torc
         # A script that names a strategy, such as ddp_spawn, was written for other devices.
         plain = self is not None and self._strategy_flag == "auto"
         chosen = original()
-        return device.type if chosen == "cpu" and plain else chosen
+        return device.type if chosen == "cpu" and plain and is_default() else chosen
 
     @wrap(patches.LIGHTNING_STRATEGY)
     def choose_strategy(self: Any, original: Callable[[], Any]) -> Any:

@@ -9,10 +9,27 @@ import torch
 
 from deferfuse.compat import patches
 
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 _states: weakref.WeakKeyDictionary[torch.optim.Optimizer, tuple[int, int]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def has_tensor_settings(group: dict[str, Any]) -> bool:
+    """The foreach forms refuse some, such as Adam's betas, which the CPU's default takes."""
+    settings = (value for name, value in group.items() if name not in ("params", "lr"))
+    items = (each for value in settings for each in (value if type(value) is tuple else [value]))
+    return any(isinstance(each, torch.Tensor) for each in items)
+
+
+def takes_lists(optimizer: Any) -> bool:
+    """Whether foreach ops can stand in for those that it would run on the CPU."""
+    return not any(
+        has_tensor_settings(group) or not {*map(type, group["params"])} <= _PLAIN
+        for group in optimizer.param_groups
+    )
 
 
 def has_new_state(optimizer: Any) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 
 
 class When(enum.Enum):
-    """A program that uses neither the device nor a block gets only the first two and the last."""
+    """A program that uses neither the device nor a block gets only the first three and the last."""
 
     IMPORT = "when deferfuse is imported, since the first use would be too late"
+    UNASKED = "as early, but only where the CPU would supply a device that nobody has asked for"
     BESIDE_CUDA = "as early, but only where PyTorch can use a GPU"
     FIRST_USE = "at the first use of the device, a block or a process group"
     OPTION = "by an option, of `deferfuse check` or of a profile"
@@ -71,6 +72,23 @@ TABLE: list[Patch] = []
 
 # The device
 
+ACCELERATOR = [
+    Patch(f"torch._C:{name}", None, "It names any outside device, wanted or not.", When.UNASKED)
+    for name in ("_accelerator_getAccelerator", "_get_accelerator")
+]
+MESH = Patch(
+    "torch.distributed.device_mesh:DeviceMesh.__init__",
+    "self, device_type",
+    "It may make the default process group, before any tensor has named the device.",
+    When.UNASKED,
+)
+SCATTER, GATHER = (
+    Patch(f"torch.nn.parallel.comm:{name}", parameters, "DataParallel calls it, and it needs CUDA.")
+    for name, parameters in (
+        ("scatter", "tensor, devices"),
+        ("gather", "tensors, dim, destination"),
+    )
+)
 PRINTING = Patch(
     "torch._tensor_str:_tensor_str", "self, indent", "Formatting takes a dozen ops and reads."
 )
@@ -240,11 +258,15 @@ READERS = _in_c(
 WRITERS = _in_c(
     "It writes memory without calling an op, or hands out a way to.",
     When.FIRST_USE,
-    *("TensorBase.data_ptr", "TensorBase.const_data_ptr", "TensorBase.untyped_storage"),
-    *("TensorBase.apply_", "TensorBase.map_", "TensorBase.map2_"),
-    *("StorageBase.data_ptr", "StorageBase.resize_", "StorageBase._set_from_file"),
+    *("TensorBase.untyped_storage", "TensorBase.apply_", "TensorBase.map_", "TensorBase.map2_"),
+    *("StorageBase.resize_", "StorageBase._set_from_file"),
     *("StorageBase.copy_", "StorageBase.fill_"),
     *("StorageBase._share_fd_cpu_", "StorageBase._share_filename_cpu_"),
+)
+ADDRESSES = _in_c(
+    "Native code may use the address at any time, which a later block must know.",
+    When.IMPORT,
+    *("TensorBase.data_ptr", "TensorBase.const_data_ptr", "StorageBase.data_ptr"),
 )
 EXPORTERS = _in_c(
     "It shares memory with another library, which a later block must know.",

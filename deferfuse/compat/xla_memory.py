@@ -3,7 +3,7 @@
 A launch takes all its temporaries as one block. Malloc maps one of 32 MiB or more afresh each time,
 and faulting its pages in again takes a quarter of a training step. So XLA's library has its calls
 of `posix_memalign` and `free` redirected to record/csrc/cpu/large_blocks.h, which keeps the last
-four.
+four, and 64 MiB of smaller ones. Malloc's own settings would hold for every thread of the program.
 
 The client also allocates only once a launch runs, when the next may have been given the weights.
 And its compiler aborts the process if it runs out. So spare address space is set aside for both,
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-_LIBRARY = "/libjax_common.so"
+LIBRARY = "/libjax_common.so"
 # The spares suffice for as many launches of this size as the client lets be under way.
 SURE_BYTES = 2**23
 _SPARES_TO_COMPILE, _FEWEST_SPARES_TO_COMPILE = 16, 2
@@ -32,7 +32,7 @@ def keep_large_blocks(shim: Any) -> Sequence[int]:
     """The result's one item is true whenever a launch of `SURE_BYTES` may fail after all."""
     global _shim
     _shim = shim
-    is_served = shim.keep_large_blocks(_LIBRARY)
+    is_served = shim.keep_large_blocks(LIBRARY)
     shim.reserve_spares()
     return shim.is_short_of_memory if is_served else [True]
 

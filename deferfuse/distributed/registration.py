@@ -6,7 +6,7 @@ import torch
 
 from deferfuse.compat import patches
 from deferfuse.config import BACKEND_NAME, DEVICE_NAME
-from deferfuse.frontends.device import identity
+from deferfuse.frontends.device import identity, request
 
 _NAMES = BACKEND_NAME, DEVICE_NAME  # the first is the device's default
 
@@ -14,6 +14,7 @@ _NAMES = BACKEND_NAME, DEVICE_NAME  # the first is the device's default
 def _create(options: Any, backend_options: Any) -> Any:
     from deferfuse.distributed import group
 
+    request.ask()
     return group.create(options)
 
 

@@ -31,6 +31,7 @@ _ADAPTERS = {
     "transformers.generation.continuous_batching.requests": "continuous_batching",
     "transformers.generation.continuous_batching.utils": "continuous_batching",
     "transformers.trainer": "transformers",
+    "transformers.utils.import_utils": "availability",
 }
 
 

@@ -13,6 +13,7 @@ import torch
 from deferfuse import config
 from deferfuse.compat import patches
 from deferfuse.config import DEVICE_NAME
+from deferfuse.frontends.device.request import is_default
 
 
 def adapt(module: ModuleType) -> None:
@@ -22,7 +23,7 @@ def adapt(module: ModuleType) -> None:
         original: Callable[..., Any], state: Any, cpu: bool = False, *arguments: Any, **options: Any
     ) -> Any:
         backend, kind = original(state, cpu, *arguments, **options)
-        is_settled = cpu or kind != kinds.NO or state.device is not None
+        is_settled = cpu or kind != kinds.NO or state.device is not None or not is_default()
         if is_settled or config.local_rank() is None or config.world_size() <= 1:
             return backend, kind
         state.device = torch.device(DEVICE_NAME, 0)

@@ -13,7 +13,8 @@ import torch
 
 from deferfuse.compat import lightning_connectors
 from deferfuse.config import DEVICE_NAME
-from deferfuse.tpu.devices import check_device, is_available, synchronize
+from deferfuse.frontends.device.request import is_default
+from deferfuse.tpu.devices import check_device, synchronize
 
 _DEVICE = torch.device(DEVICE_NAME, 0)
 
@@ -27,7 +28,7 @@ class _Accelerator:
 
     @staticmethod
     def is_available() -> bool:
-        return is_available()
+        return True
 
     @staticmethod
     def auto_device_count() -> int:
@@ -73,4 +74,4 @@ def adapt(package: ModuleType) -> None:
     registry.register(
         DEVICE_NAME, vars(accelerators)[name], "deferfuse's tpu device", override=True
     )
-    lightning_connectors.steer(package, is_trainer, _Accelerator, _DEVICE)
+    lightning_connectors.steer(package, is_trainer, _Accelerator, _DEVICE, is_default)

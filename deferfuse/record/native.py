@@ -7,7 +7,10 @@ from deferfuse.errors import DeviceUnavailableError
 from deferfuse.record import shim as builder
 
 # What an entry point does with memory, as csrc/entry_points.h numbers it.
-READS, WRITES, EXPORTS = range(3)
+READS, WRITES, EXPORTS, ADDRESSES = range(4)
+# These call `data_ptr()` to find tied weights, or to copy bytes there and then. Any other caller
+# may keep the address, so a block must treat that memory as shared from then on.
+_COMPARERS = "torch deferfuse transformers accelerate peft diffusers safetensors huggingface_hub"
 
 shim: Any = None
 failure: DeviceUnavailableError | None = None
@@ -20,7 +23,9 @@ def load() -> None:
     except DeviceUnavailableError as error:
         failure = error
     else:
+        shim.name_comparers(_COMPARERS.split())
         guard(patches.EXPORTERS, EXPORTS)
+        guard(patches.ADDRESSES, ADDRESSES)
 
 
 def guard(entry_points: list[patches.Patch], use: int) -> None:

@@ -133,11 +133,14 @@ class Operator:
         return Treatment.COPY if self.spec.only_copies else Treatment.PLANNED
 
     @untraced
-    def for_the_shim(self) -> tuple[int, int, bool, bool, int]:
+    def for_the_shim(self) -> tuple[int, int, bool, bool, bool, int]:
         """The fields of `Operator` in csrc/plan.h."""
         varying = sum(flag << index for index, flag in enumerate(self.varying[:64]))
         written = sum(1 << index for index in self.written if index < 64)
-        return varying, written, self.spec.mutates is not None, self.multiplies, self._treatment()
+        # The CPU's kernels for these call an op in place for each tensor.
+        bumps = bool(written) and not self.returned and (self.foreach or "_copy" in self.name)
+        mutates = self.spec.mutates is not None
+        return varying, written, mutates, bumps, self.multiplies, self._treatment()
 
     def is_input(self, argument: int, value: Any) -> bool:
         """Whether a number that its signature holds exactly is still no part of the executable."""

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import gc
+import logging
 import os
 import signal
 import threading
@@ -17,10 +18,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from deferfuse import config, spans
-from deferfuse.compat import patches, torch_internals
+from deferfuse.compat import patches, torch_internals, xla_denormals
 from deferfuse.compat.untraced import untraced
-from deferfuse.errors import DeviceUnavailableError
+from deferfuse.errors import DeviceUnavailableError, is_in_library
 from deferfuse.record import context, modes, native, shim
+
+_TO_FUSE = " It launches each op by itself. Set TORCH_TPU_DEFER_AND_FUSE=1 to fuse them."
 
 lock = threading.RLock()
 _started_in: int | None = None  # the process that started XLA
@@ -36,8 +39,8 @@ def is_in_bad_fork() -> bool:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """For a first use. Signals are handled after it, since an import of JAX that Ctrl-C has stopped
-    cannot be repeated. And collecting garbage among so many new objects would take a third of it."""
+    """For a first use. Signals wait until after it, since an import of JAX that Ctrl-C has stopped
+    cannot be repeated. So does collecting garbage, which would take a third of its time."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {each: signal.getsignal(each) for each in signal.valid_signals() if is_main}
     handlers = {number: each for number, each in handlers.items() if callable(each)}
@@ -85,14 +88,27 @@ def _open() -> None:
 
     modes.global_mode()
     config.fast_path()
+    if native.shim is not None:
+        xla_denormals.keep(native.shim)
     client.device()
+    _announce(client.backend().name)
     ops.load()
     if client.backend().rounds_products:
         context.report_medium_as_default()
     if native.shim is not None:
         client.backend().take_kernels(native.shim)
         native.shim.start(route, call.LANDMARKS)
+        native.guard(patches.READERS, native.READS)
+        native.guard(patches.WRITERS, native.WRITES)
     runtime.start(on_failure=_forget_origins)
+
+
+def _announce(platform: str) -> None:
+    is_strict = modes.current_mode() is modes.EagerMode.DEFER_NEVER
+    advice = _TO_FUSE if is_strict and is_in_library() else ""
+    if advice or platform != "tpu":
+        text = "deferfuse: the tpu device runs on the %s platform in this process.%s"
+        logging.getLogger("deferfuse").warning(text, platform, advice)
 
 
 def _forget_origins(position: int) -> None:
@@ -158,9 +174,15 @@ def _around_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
     from deferfuse.record.backward import replays
     from deferfuse.record.frontend import own_frontends
 
+    # If the process's first backward pass came before the device's first use.
+    lacks_thread = native.shim.lacks_autograd_thread if native.shim is not None else bool
+
     @functools.wraps(run_engine)
     @untraced
     def run(roots: Any, gradients: Any, keeps_graph: bool, *rest: Any, **keywords: Any) -> Any:
+        if lacks_thread() and torch.autograd.is_multithreading_enabled():
+            with torch.autograd.set_multithreading_enabled(False):
+                return run(roots, gradients, keeps_graph, *rest, **keywords)
         own = own_frontends() if is_started() else []
         is_outermost = not torch_internals.is_in_backward()
         for frontend in own:

@@ -5,7 +5,9 @@ from importlib import import_module
 from types import ModuleType
 
 from deferfuse.distributed import registration as _distributed
+from deferfuse.frontends.device import identity as _identity
 from deferfuse.frontends.device import registration as _device
+from deferfuse.frontends.device import request as _request
 from deferfuse.frontends.dynamo import backend as _compile
 from deferfuse.record import modes as _modes
 from deferfuse.record import startup as _startup
@@ -120,6 +122,9 @@ allow_excess_precision: bool
 eager_mode: EagerMode
 default_generators: tuple[object, ...]
 
+# Even a library that uses one of these has asked for the device.
+_SETTINGS = {"eager_mode", "set_eager_mode", "precision", "allow_excess_precision", "init"}
+
 # PyTorch calls these two by name. It calls the first even to ask for the current stream, so the
 # device starts only with its first tensor.
 _lazy_init = _device.require_shim
@@ -156,12 +161,29 @@ class _Module(ModuleType):
 
     @property
     def default_generators(self) -> tuple[object, ...]:
-        return (_device.require_shim().default_generator(),) if is_available() else ()
+        return (_device.require_shim().default_generator(),) if _identity.is_registered else ()
+
+
+class _Unasked(_Module):
+    """The module's class until the program has asked for the device, as its own use of it does."""
+
+    def __getattribute__(self, name: str) -> object:
+        if name in _SETTINGS:
+            _request.ask()
+        elif name in __all__:
+            _request.note_use(sys._getframe(1))
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS:
+            _request.ask()
+        super().__setattr__(name, value)
 
 
 def _register() -> None:
     module = sys.modules[__name__]
-    module.__class__ = _Module
+    module.__class__ = _Module if _request.is_default() else _Unasked
+    _request.when_asked(lambda: setattr(module, "__class__", _Module))
     _device.register(module)
     _compile.stand_in_for_inductor()
     _distributed.register()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from deferfuse.config import DEVICE_NAME
-from deferfuse.frontends.device import identity
+from deferfuse.frontends.device import identity, request
 from deferfuse.frontends.device import registration as registration
 
 Device = torch.device | str | int | None
@@ -39,7 +39,7 @@ def require_on_device(name: str, *tensors: torch.Tensor) -> None:
 
 
 def is_available() -> bool:
-    return identity.is_registered
+    return identity.is_registered and request.is_default()
 
 
 def is_initialized() -> bool:
@@ -47,7 +47,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return int(is_available())
+    return int(identity.is_registered)
 
 
 def current_device() -> int:
@@ -93,7 +93,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return is_available()
+    return identity.is_registered
 
 
 def init() -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+from deferfuse.frontends.device import identity
 from deferfuse.frontends.device import registration as registration
-from deferfuse.tpu.devices import Device, check_device, is_available
+from deferfuse.tpu.devices import Device, check_device
 
 
 def _generator() -> torch.Generator:
@@ -15,7 +16,7 @@ def _generator() -> torch.Generator:
 
 def manual_seed(seed: int) -> None:
     # torch.manual_seed calls this in every program, with or without a working device.
-    if is_available():
+    if identity.is_registered:
         _generator().manual_seed(int(seed))
 
 

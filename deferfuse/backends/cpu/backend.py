@@ -1,7 +1,6 @@
 """What XLA's CPU backend needs in order to be right and fast."""
 
 import contextlib
-import ctypes
 import math
 import os
 import platform
@@ -15,9 +14,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from deferfuse import config
 from deferfuse.backends.base import Backend, Options
-from deferfuse.backends.cpu import library, products
+from deferfuse.backends.cpu import denormals, library, products
 from deferfuse.compat import xla_memory
 from deferfuse.compat.jax_internals import hlo, pjrt, rule_of, xla_client
 from deferfuse.compat.torch_internals import onednn_dtypes
@@ -28,18 +26,12 @@ _OPTIONS: Options = {
     "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
     # The YNN library's fused reductions drop NaN from max, and drop casts to narrower floats.
     "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_ftz": False,
 }
 
 _STRICT_ACCOUNTING = "2"
 _FEW_PARTS = 8
 _LARGEST_TABLE = 2**18  # elements
-
-# Arguments for glibc's `mallopt`. The thresholds are the highest that it reaches by itself.
-_MALLOC_SETTINGS = {
-    "MALLOC_TRIM_THRESHOLD_": (-1, 2**26),
-    "MALLOC_TOP_PAD_": (-2, 2**26),
-    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
-}
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -92,7 +84,7 @@ class CpuBackend(Backend):
     name = "cpu"
     cure = "Check that JAX_PLATFORMS, if it is set, includes cpu."
     options = _OPTIONS
-    lowering_rules = tuple(map(_computed_as_a_table, (lax.sin_p, lax.cos_p)))
+    lowering_rules = (*map(_computed_as_a_table, (lax.sin_p, lax.cos_p)), *denormals.RULES)
     is_host = interprets = True
     fails_late = True
     sure_bytes = xla_memory.SURE_BYTES
@@ -107,13 +99,6 @@ class CpuBackend(Backend):
         3e-3  # its threads take cores from the host, which shorter work does not repay
     )
     _onednn_dtypes: Collection[str] = ()
-
-    def prepare(self) -> None:
-        """Keep freed buffers for the next step. Faulting a result's pages in again can take three
-        times as long as computing it, and malloc hands them back or not by chance."""
-        if not config.is_set("GLIBC_TUNABLES", *_MALLOC_SETTINGS):
-            for setting in _MALLOC_SETTINGS.values():
-                ctypes.CDLL(None).mallopt(*setting)
 
     def identity(self) -> tuple[Any, ...]:
         # XLA builds for the host's own instruction set, and a missing feature is a crash.

@@ -72,15 +72,7 @@ def _discover() -> tuple[Backend, Any]:
     return _open(CPU)
 
 
-@cache
-def _opened() -> tuple[Backend, Any]:
-    chosen, opened = _discover()
-    chosen.prepare()
-    if chosen is not TPU:
-        logger.warning(
-            "deferfuse: the tpu device runs on the %s platform in this process.", chosen.name
-        )
-    return chosen, opened
+_opened = cache(_discover)
 
 
 def backend() -> Backend:

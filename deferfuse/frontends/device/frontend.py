@@ -13,6 +13,7 @@ from deferfuse.config import DEVICE_NAME
 from deferfuse.frontends.device import (
     addresses,
     autocast,
+    data_parallel,
     fallback,
     operators,
     optimizer_state,
@@ -168,6 +169,7 @@ def activate() -> None:
     _run_backward_here()
     _libraries.extend([operators.allow_moving_parameters(), sparse.register()])
     addresses.stand_in()
+    data_parallel.install()
     operators.chunk_losses_as_on_the_cpu()
     register_optimizer_step_pre_hook(optimizer_state.before_step)
     let_autocast_through()

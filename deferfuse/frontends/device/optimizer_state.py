@@ -74,13 +74,15 @@ def _start_momentum(optimizer: Optimizer, group: dict[str, Any]) -> None:
                     state["momentum_buffer"] = torch.zeros_like(parameter.grad)
 
 
-def _separate_dtensors(optimizer: Optimizer) -> None:
+def _avoid_lists_that_raise(optimizer: Optimizer) -> None:
     """Off the CPU the default is foreach ops, which refuse a list of DTensors and other tensors."""
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    for group in optimizer.param_groups if sharded is not None else ():
-        if group.get("foreach", False) is None and not group.get("fused"):
-            kinds = set(map(type, group["params"]))
-            if len(kinds) > 1 and sharded in kinds:
+    for group in optimizer.param_groups:
+        if group.get("foreach", False) is None and not (
+            group.get("fused") or group.get("capturable")
+        ):
+            kinds = set(map(type, group["params"])) if sharded else set()
+            if (len(kinds) > 1 and sharded in kinds) or optimizers.has_tensor_settings(group):
                 group["foreach"] = False
 
 
@@ -102,7 +104,7 @@ def _mark_state(optimizer: Optimizer) -> None:
 def before_step(optimizer: Any, *arguments: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    _separate_dtensors(optimizer)
+    _avoid_lists_that_raise(optimizer)
     fuses = identity.is_active() and modes.current_mode() is modes.EagerMode.DEFER_AND_FUSE
     if fuses and optimizers.has_new_state(optimizer):
         _mark_state(optimizer)

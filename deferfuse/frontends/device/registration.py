@@ -11,7 +11,7 @@ from deferfuse.compat import torch_internals
 from deferfuse.compat.untraced import untraced
 from deferfuse.config import DEVICE_NAME
 from deferfuse.errors import DeviceUnavailableError
-from deferfuse.frontends.device import beside_cuda, identity
+from deferfuse.frontends.device import beside_cuda, identity, request
 from deferfuse.record import native, startup
 
 # Their CPU kernels look only at sizes and strides.
@@ -54,7 +54,6 @@ def register(module: ModuleType) -> None:
     torch.utils.rename_privateuse1_backend(DEVICE_NAME)
     torch_internals.register_device_module(DEVICE_NAME, module)
     if native.shim is not None:
-        # The device guard must be there before the process's first backward pass, even on the CPU.
         native.shim.install_device(_Callbacks(), _METADATA_OPS)
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         torch.set_autocast_dtype(DEVICE_NAME, torch.bfloat16)
@@ -74,6 +73,7 @@ def activate() -> None:
     """Start the device, on its first use."""
     if not identity.is_active():
         require_shim()
+        request.ask()
         with startup.undisturbed():
             startup.start()
             if not identity.is_active():

@@ -160,6 +160,8 @@ def _may_arrive_later(target: torch.Tensor, source: torch.Tensor) -> bool:
         # As on CUDA, a copy to ordinary memory blocks, and programs rely on that.
         target.is_cpu
         and target.is_pinned()
+        # Nothing would tell of a read through NumPy, or through an address.
+        and not native.shim.is_shared(target)
         and kinds <= {torch.Tensor, Downloading}
         and native.shim.open_tape() is None
         # A call that may be an error must raise now.

@@ -59,6 +59,11 @@ def vdot(left: Array, right: Array) -> Array:
     return dot(jnp.conj(left), right)
 
 
+def _unless_unwanted(product: Array, alpha: Factor) -> Array:
+    """With an alpha of zero BLAS reads no matrix, and so meets no NaN."""
+    return product if isinstance(alpha, int) else jnp.where(alpha == 0, 0, product)
+
+
 def _blend(addend: Array, product: Array, beta: Factor, alpha: Factor) -> Array:
     """beta * addend + alpha * product. A beta of zero hides the addend's NaNs."""
     if not isinstance(alpha, int):
@@ -83,7 +88,8 @@ def addmm(
 ) -> Array:
     if isinstance(alpha, int) and isinstance(beta, int):
         return final_product(left, right, addend if beta else None, precision=precision)
-    return _blend(addend, matrix_product(left, right, precision=precision), beta, alpha)
+    product = matrix_product(left, right, precision=precision)
+    return _blend(addend, _unless_unwanted(product, alpha), beta, alpha)
 
 
 @lowering(aten._addmm_activation, special=_PLAIN_FACTORS, pads=True)
@@ -115,7 +121,9 @@ def addbmm(
 def addmv(
     addend: Array, matrix: Array, vector: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
-    return _blend(addend, mv(matrix, vector, precision=precision), beta, alpha)
+    return _blend(
+        addend, _unless_unwanted(mv(matrix, vector, precision=precision), alpha), beta, alpha
+    )
 
 
 @lowering(aten.addr, special=_PLAIN_FACTORS, promotion="common", pads=True)

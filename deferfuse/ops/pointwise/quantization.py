@@ -89,7 +89,11 @@ def _grid_for(
 
 
 @lowering(
-    aten._fused_moving_avg_obs_fq_helper, runtime={"averaging_const"}, shapes=Shapes.META, pads=True
+    aten._fused_moving_avg_obs_fq_helper,
+    runtime={"averaging_const"},
+    accepts=lambda call: call["running_min"].numel() > 0,
+    shapes=Shapes.META,
+    pads=True,
 )
 def observe_and_fake_quantize(
     array: Array,

@@ -30,6 +30,14 @@ inline std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& 
   return nullptr;
 }
 
+// For an entry point that is no op. The caller holds the GIL.
+inline void before_use(const c10::StorageImpl* storage) {
+  std::unique_lock guard(recording_lock);
+  if (!awaited.contains(storage) || !active) return;
+  guard.unlock();
+  call_python("downloads.before_op");
+}
+
 // The caller holds the GIL, and keeps the tensor alive. With none, nothing is awaited any more.
 inline void await(const std::optional<at::Tensor>& tensor) {
   {

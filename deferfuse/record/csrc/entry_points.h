@@ -9,11 +9,12 @@
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "downloads.h"
 #include "host_tape.h"
 
 namespace deferfuse::entry_points {
 
-enum Use { kReads, kWrites, kExports };
+enum Use { kReads, kWrites, kExports, kAddresses };
 
 struct Entry {
   PyMethodDef guarded, *original;
@@ -23,8 +24,20 @@ constexpr size_t kMost = 24;
 inline std::array<Entry, kMost> entries;
 inline size_t count = 0;
 
+// The packages that take an address only to compare it, or use it before their next op.
+inline auto& comparers = *new std::vector<std::string>;
+
+inline bool is_called_by_comparer() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  // A typed storage passes the call on.
+  if (frame && py::str(frame.attr("f_code").attr("co_name")).equal(py::str("data_ptr"))) frame = frame.attr("f_back");
+  if (!frame || frame.is_none()) return false;
+  std::string module = py::str(frame.attr("f_globals").attr("get")("__name__"));
+  return std::count(comparers.begin(), comparers.end(), module.substr(0, module.find('.')));
+}
+
 inline void prepare(PyObject* object, Use use) {
-  if (object == nullptr || (use != kExports && !HostTape::is_in_use())) return;
+  if (object == nullptr || (use < kExports && !HostTape::is_in_use() && downloads::handle == 0)) return;
   if (PyTuple_CheckExact(object) || PyDict_CheckExact(object)) {
     for (py::handle item : PyDict_CheckExact(object) ? py::handle(object).attr("values")() : py::reinterpret_borrow<py::object>(object))
       prepare(item.ptr(), use);
@@ -34,8 +47,9 @@ inline void prepare(PyObject* object, Use use) {
   if (THPVariable_Check(object)) storage = host_storage(THPVariable_Unpack(object));
   else if (THPStorage_Check(object)) storage = THPStorage_Unpack(object).unsafeGetStorageImpl();
   if (storage == nullptr || storage->device_type() != c10::kCPU) return;
+  if (downloads::handle != 0 && (use != kAddresses || !is_called_by_comparer())) downloads::before_use(storage);
   settle(*storage, use == kReads ? Access::kRead : Access::kWrite);
-  if (use != kExports) return;
+  if (use < kExports || (use == kAddresses && is_called_by_comparer())) return;
   std::lock_guard guard(recording_lock);
   guards::mark_exported(*storage);
 }

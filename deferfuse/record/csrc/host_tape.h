@@ -10,8 +10,8 @@
 
 #include <unordered_map>
 
+#include "plan.h"
 #include "storage_guards.h"
-#include "tape.h"
 
 namespace deferfuse {
 
@@ -228,7 +228,19 @@ inline void settle(guards::Storage& storage, Access access, bool raises = true, 
   }
 }
 
-inline void guards::before_write(Storage* storage) { settle(*storage, Access::kWrite); }
+// Any native code may be the caller, and may not expect an exception. So an error stays with its
+// block, and Ctrl-C is raised afterwards.
+inline void guards::before_write(Storage* storage) {
+  for (bool is_interrupted = false;; is_interrupted = true) {
+    try {
+      settle(*storage, Access::kWrite, false);
+      return is_interrupted ? PyErr_SetInterrupt() : void();
+    } catch (py::error_already_set& error) {
+      py::gil_scoped_acquire gil;
+      if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+    }
+  }
+}
 
 // Where writes announce themselves, an op need not be taken for one.
 constexpr Access kUnknownAccess = guards::kSeesWrites ? Access::kRead : Access::kWrite;
@@ -249,15 +261,6 @@ inline void settle_everything(bool raises) {
   py::gil_scoped_acquire gil;
   for (size_t index = 0; index < HostTape::all.size(); ++index)
     HostTape::all[index]->frontend.attr("settle_all")(raises);
-}
-
-template <typename Value, typename Function>
-void for_each_tensor(Value& value, Function&& function) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) function(value.toTensor());
-  } else if (value.isList()) {
-    for (const auto& item : value.toListRef()) for_each_tensor(item, function);
-  }
 }
 
 // Before a kernel uses the memory of its arguments. Bit n of `written` is argument n.

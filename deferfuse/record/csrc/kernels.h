@@ -82,8 +82,9 @@ inline void fallback_kernel(const c10::OperatorHandle& handle, torch::jit::Stack
 }
 
 // For operators whose CPU kernel looks only at metadata.
-inline void metadata_kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
-  handle.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+template <c10::DispatchKey key>
+void metadata_kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  handle.callBoxedForDispatchKey(key, *stack);
 }
 
 // Attention takes the route that it takes on the CPU. But dropout does not send it to its decomposition,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
 
 #include "tape.h"
 
@@ -54,11 +55,21 @@ struct Operator {
   uint64_t varying;  // numbers that are inputs: only their range is part of the signature
   uint64_t written;
   bool mutates;     // it may write arguments beyond those
+  bool bumps;       // its CPU kernel, and not the dispatcher, advances the versions of what it writes
   bool multiplies;  // its plan may depend on the precision of matrix products
   Treatment treatment;
 
   static bool has(uint64_t mask, size_t argument) { return argument < 64 && mask >> argument & 1; }
 };
+
+template <typename Value, typename Function>
+void for_each_tensor(Value& value, Function&& function) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) function(value.toTensor());
+  } else if (value.isList()) {
+    for (const auto& item : value.toListRef()) for_each_tensor(item, function);
+  }
+}
 
 // The module deferfuse.record.route. Leaked, since it outlives the interpreter.
 inline py::handle router;
@@ -77,9 +88,9 @@ inline const Operator& operator_for(const c10::FunctionSchema& schema) {
   {
     py::gil_scoped_acquire gil;
     py::object python = router.attr("operator_named")(schema.name(), schema.overload_name());
-    auto [varying, written, mutates, multiplies, treatment] =
-        python.attr("for_the_shim")().cast<std::tuple<uint64_t, uint64_t, bool, bool, int>>();
-    op = new Operator{python.release(), varying, written, mutates, multiplies, Treatment(treatment)};
+    auto [varying, written, mutates, bumps, multiplies, treatment] =
+        python.attr("for_the_shim")().cast<std::tuple<uint64_t, uint64_t, bool, bool, bool, int>>();
+    op = new Operator{python.release(), varying, written, mutates, bumps, multiplies, Treatment(treatment)};
   }
   std::lock_guard guard(lock);
   known.insert_or_assign(&schema, std::pair{schema.operator_name(), op});

@@ -77,6 +77,7 @@ class Route {
       py::gil_scoped_acquire gil;
       wait_for_checks(tape);
     }
+    if (C10_UNLIKELY(op.bumps) && !tape.is_scratch) bump_versions();
     push_results();
     return kRecorded;
   }
@@ -274,6 +275,13 @@ class Route {
                                              returns[index].type()));
     replace_arguments(results);
     return true;
+  }
+
+  void bump_versions() {
+    if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) return;
+    for (size_t index = 0; index < arguments.size(); ++index)
+      if (Operator::has(op.written, index))
+        for_each_tensor(arguments[index], [](const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
   }
 
   void push_results() {

@@ -6,6 +6,7 @@
 
 #include "backward.h"
 #include "block.h"
+#include "cpu/denormals.h"
 #include "cpu/kernels.h"
 #include "cpu/large_blocks.h"
 #include "downloads.h"
@@ -48,8 +49,13 @@ void install_device(py::object module, const Names& metadata_ops) {
   aten.impl("view", TORCH_FN(at::native::view));
   aten.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
   for (const auto& name : metadata_ops)
-    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&metadata_kernel>());
+    aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&metadata_kernel<Key::CPU>>());
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
+
+  // Autograd asks for a nested tensor's sizes where it cannot pass an exception on.
+  auto& nested = library("aten", Key::NestedTensorPrivateUse1);
+  for (const char* name : {"_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets"})
+    nested.impl(name, torch::CppFunction::makeFromBoxedFunction<&metadata_kernel<Key::NestedTensorCPU>>());
 
   library("_", Key::PrivateUse1).fallback(torch::CppFunction::makeFromBoxedFunction<&fallback_kernel>());
   library("_", Key::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
@@ -140,6 +146,7 @@ std::vector<Py_ssize_t> slots_of(py::handle type) {
 // A device tape takes a fourth argument, the place at which the region is to end.
 // It runs for every op in Strict mode, so it does without pybind11's argument handling.
 PyObject* cut(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
   auto& tape = *static_cast<Tape*>(PyCapsule_GetPointer(capsule, nullptr));
   thread_local Cut cut;
   {
@@ -167,6 +174,7 @@ PyObject* cut(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   Py_DECREF(region);
   if (collecting) PyGC_Enable();
   return failed ? nullptr : Py_NewRef(Py_True);
+  END_HANDLE_TH_ERRORS
 }
 
 // Runs `function` on the swept tape under the lock. It must not touch Python.
@@ -459,6 +467,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   pthread_atfork([] { recording_lock.lock(); }, [] { recording_lock.unlock(); }, after_fork_in_child);
   module.attr("cpu_kernels") = py::capsule(reinterpret_cast<void*>(cpu::handler));
   module.attr("has_onednn") = &at::native::mkldnn_matmul != nullptr && &at::native::cpublas::brgemm != nullptr;
+  module.def("keep_denormals", denormals::keep);
   module.def("keep_large_blocks", large_blocks::serve);
   module.def("release_large_blocks", large_blocks::release);
   module.def("reserve_spares", large_blocks::reserve);
@@ -501,10 +510,15 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   module.def("install_device", install_device);
   module.def("activate_device", activate_device);
   module.def("activate_blocks", activate_blocks);
+  module.def("name_comparers", [](const Names& packages) { entry_points::comparers = packages; });
+  module.def("is_shared", [](const at::Tensor& tensor) {
+    return locked(first_tape, [&] { return guards::is_exported(*host_storage(tensor)); });
+  });
   module.def("guard_entry_point", entry_points::guard);
   module.def("open_tape", [] { return open_tape; }, py::return_value_policy::reference);
   module.def("is_holding_memory", HostTape::is_in_use);
   module.def("await_download", downloads::await);
+  module.def("lacks_autograd_thread", [] { return Guard::was_absent.load(); });
   module.def("is_recording", is_recording);
   module.def("forget_plans", [] { locked(first_tape, [] { plans.clear(); }); });
   module.def("mark_of", [](uintptr_t event) { return Guard::event_at(reinterpret_cast<void*>(event)); });

@@ -50,6 +50,7 @@ inline void allow_access(Storage& storage, c10::DataPtr memory) {
 
 // An export leaves no trace of its own. This message is shown only with the flag above.
 inline const std::string kExported = "exported";
+inline bool is_exported(Storage& storage) { return storage.get_extra_meta().custom_data_ptr_error_msg_ == kExported; }
 inline void mark_exported(Storage& storage) { storage.get_extra_meta().custom_data_ptr_error_msg_ = kExported; }
 
 // What frees a slice of a storage. Its context is the whole.
@@ -72,7 +73,7 @@ enum class Owner {
 
 inline Owner owner_of(Storage& storage) {
   const auto& pointer = pointer_of(storage);
-  if (storage.get_extra_meta().custom_data_ptr_error_msg_ == kExported) return Owner::kOther;
+  if (is_exported(storage)) return Owner::kOther;
   if (pointer.get_deleter() == slice_deleter)
     return owner_of(*static_cast<Storage*>(pointer.get_context())) == Owner::kFile ? Owner::kFile : Owner::kOther;
   if (const auto* mapping = at::MapAllocator::fromDataPtr(pointer))

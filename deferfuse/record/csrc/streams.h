@@ -31,6 +31,9 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
     return tape.mark();
   }
 
+  // Autograd starts a thread for each device, after which no forked child could run a backward pass.
+  static inline std::atomic<bool> was_absent{false};
+  c10::DeviceIndex deviceCount() const noexcept override { return active ? 1 : (was_absent = true, 0); }
   c10::Device getDevice() const override { return kDevice; }
   void setDevice(c10::Device device) const override { check_index(device.index()); }
   c10::Device exchangeDevice(c10::Device device) const override {

@@ -49,7 +49,10 @@ struct ArrayType {
 
   static ArrayType of(const at::TensorBase& tensor, int64_t bytes) {
     auto type = covered_by(tensor, bytes);
-    if (!type && tensor.is_view() && tensor._base().dtype() == tensor.dtype()) type = covered_by(tensor._base(), bytes);
+    auto is_alike = [&](const at::TensorBase& base) {
+      return base.dtype() == tensor.dtype() && base.layout() == c10::kStrided && !base.is_nested();
+    };
+    if (!type && tensor.is_view() && is_alike(tensor._base())) type = covered_by(tensor._base(), bytes);
     if (type) return *type;
     int64_t width = tensor.itemsize();
     return bytes % width ? ArrayType{{bytes}} : ArrayType{{bytes / width}, tensor.scalar_type()};

@@ -4,17 +4,14 @@
 // They stay malloc's own blocks, so it does not matter who made one, or who frees it in the end.
 #pragma once
 
-#include <link.h>
 #include <malloc.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
-#include <span>
-#include <string>
+
+#include "redirect.h"
 
 namespace deferfuse::large_blocks {
 
@@ -26,9 +23,42 @@ inline std::array<std::atomic<void*>, 4> kept;
 inline std::array<std::atomic<size_t>, 4> sizes;  // only hints
 inline std::atomic<size_t> turn;
 
+// Malloc hands a smaller block's pages back, or not, by chance. So these are kept too, up to a total.
+namespace medium {
+
+constexpr size_t kLeast = size_t(1) << 16, kTotal = size_t(1) << 26;
+inline std::array<std::atomic<void*>, 128> kept;
+inline std::array<std::atomic<size_t>, 128> sizes;  // only hints
+inline std::atomic<size_t> turn, total;
+
+inline void* exchange(size_t place, void* block, size_t size) {
+  total += size, sizes[place] = size;
+  void* old = kept[place].exchange(block);
+  total -= malloc_usable_size(old);
+  return old;
+}
+
+inline void keep(void* block, size_t size) {
+  for (size_t tries = 0; total + size > kTotal && tries < kept.size(); ++tries) free(exchange(turn++ % kept.size(), nullptr, 0));
+  size_t place = std::find(kept.begin(), kept.end(), nullptr) - kept.begin();
+  free(exchange(place < kept.size() ? place : turn++ % kept.size(), block, size));
+}
+
+inline void* take(size_t alignment, size_t size) {
+  for (size_t place = 0; place < kept.size(); ++place) {
+    if (sizes[place] < size || sizes[place] > size + size / 8) continue;
+    void* block = exchange(place, nullptr, 0);
+    if (malloc_usable_size(block) >= size && reinterpret_cast<uintptr_t>(block) % alignment == 0) return block;
+    free(block);
+  }
+  return nullptr;
+}
+
+}  // namespace medium
+
 inline void keep(void* block) {
   size_t size = malloc_usable_size(block);
-  if (size < kLarge) return free(block);
+  if (size < kLarge) return size < medium::kLeast ? free(block) : medium::keep(block, size);
   size_t place = std::find(kept.begin(), kept.end(), nullptr) - kept.begin();
   if (place == kept.size()) place = turn++ % kept.size();
   sizes[place] = size;
@@ -37,6 +67,7 @@ inline void keep(void* block) {
 
 inline void release() {
   for (auto& block : kept) free(block.exchange(nullptr));
+  for (size_t place = 0; place < medium::kept.size(); ++place) free(medium::exchange(place, nullptr, 0));
 }
 
 // The kept block that is nearest in size. Resizing it keeps the pages that it has.
@@ -77,7 +108,7 @@ inline bool spend(size_t kept_back) {
 }
 
 inline int allocate(void** block, size_t alignment, size_t size) {
-  if (size >= kLarge && (*block = take(alignment, size))) return 0;
+  if (size >= medium::kLeast && (*block = size >= kLarge ? take(alignment, size) : medium::take(alignment, size))) return 0;
   if (posix_memalign(block, alignment, size) == 0) return 0;
   release();
   int error;
@@ -85,36 +116,8 @@ inline int allocate(void** block, size_t alignment, size_t size) {
   return error;
 }
 
-// Redirects the calls that one loaded library makes. Returns how many functions it found.
 inline int serve(const std::string& library) {
-  std::pair<const char*, int> search{library.c_str(), 0};
-  dl_iterate_phdr([](dl_phdr_info* module, size_t, void* context) {
-    auto& [wanted, found] = *static_cast<decltype(search)*>(context);
-    if (!std::strstr(module->dlpi_name, wanted)) return 0;
-    uintptr_t base = module->dlpi_addr, page = getpagesize(), tables[DT_NUM] = {}, sealed = 0, unsealed = 0;
-    for (const auto& segment : std::span(module->dlpi_phdr, module->dlpi_phnum)) {
-      if (segment.p_type == PT_GNU_RELRO) sealed = (base + segment.p_vaddr) & -page, unsealed = (base + segment.p_vaddr + segment.p_memsz) & -page;
-      if (segment.p_type != PT_DYNAMIC) continue;
-      for (auto* entry = reinterpret_cast<ElfW(Dyn)*>(base + segment.p_vaddr); entry->d_tag != DT_NULL; ++entry)
-        if (entry->d_tag < DT_NUM) tables[entry->d_tag] = entry->d_un.d_val;
-    }
-    // Not every loader has added the base to these.
-    auto table = [&](int tag) { return tables[tag] + (tables[tag] < base ? base : 0); };
-    if (tables[DT_PLTREL] != DT_RELA) return 1;
-    for (const auto& call : std::span(reinterpret_cast<ElfW(Rela)*>(table(DT_JMPREL)), tables[DT_PLTRELSZ] / sizeof(ElfW(Rela)))) {
-      const auto& symbol = reinterpret_cast<ElfW(Sym)*>(table(DT_SYMTAB))[ELF64_R_SYM(call.r_info)];
-      std::string_view name = reinterpret_cast<const char*>(table(DT_STRTAB)) + symbol.st_name;
-      void* ours = name == "free" ? reinterpret_cast<void*>(keep) : name == "posix_memalign" ? reinterpret_cast<void*>(allocate) : nullptr;
-      uintptr_t slot = base + call.r_offset;
-      bool is_sealed = sealed <= slot && slot < unsealed;
-      if (!ours || (is_sealed && mprotect(reinterpret_cast<void*>(slot & -page), page, PROT_READ | PROT_WRITE))) continue;
-      *reinterpret_cast<void**>(slot) = ours;
-      if (is_sealed) mprotect(reinterpret_cast<void*>(slot & -page), page, PROT_READ);
-      ++found;
-    }
-    return 1;
-  }, &search);
-  return search.second;
+  return redirect(library, {{"free", reinterpret_cast<void*>(keep)}, {"posix_memalign", reinterpret_cast<void*>(allocate)}});
 }
 
 }  // namespace deferfuse::large_blocks
