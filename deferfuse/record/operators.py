@@ -138,7 +138,7 @@ class Operator:
         varying = sum(flag << index for index, flag in enumerate(self.varying[:64]))
         written = sum(1 << index for index in self.written if index < 64)
         # The CPU's kernels for these call an op in place for each tensor.
-        bumps = bool(written) and not self.returned and (self.foreach or "_copy" in self.name)
+        bumps = bool(written) and not self.returned and bool(self.foreach or self.outs)
         mutates = self.spec.mutates is not None
         return varying, written, mutates, bumps, self.multiplies, self._treatment()
 

@@ -143,7 +143,11 @@ class _Trial:
         moved = sample.to("cpu").pending() if in_block else sample.to(device)
         autocast = torch.autocast("cpu" if in_block else device, torch.bfloat16)
         with autocast if self.autocast else contextlib.nullcontext():
-            return [leaves(part) for part in _PROGRAMS.get(self.check, _values)(moved)]
+            versions = [each._version for each in moved.tensors()]
+            results, others = map(leaves, _PROGRAMS.get(self.check, _values)(moved))
+        # Autograd asks only whether a version has changed.
+        pairs = zip(moved.tensors(), versions, strict=True)
+        return [results, [*others, *(each._version != old for each, old in pairs)]]
 
     def record(self):
         fallbacks.forget_warnings()

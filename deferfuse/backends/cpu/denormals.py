@@ -19,11 +19,11 @@ _SHIFT, _SCALE = 64, 2.0**64
 
 
 def _underflows(exponent: Array) -> Array:
-    return exponent < math.log(np.finfo(exponent.dtype).tiny) + 1
+    return exponent.real < math.log(np.finfo(exponent.dtype).tiny) + 1
 
 
 def _is_denormal(array: Array) -> Array:
-    return array < np.finfo(array.dtype).tiny
+    return (abs(array) if jnp.iscomplexobj(array) else array) < np.finfo(array.dtype).tiny
 
 
 def _moved(primitive: Any, is_outside: _Change, there: _Change, back: _Change) -> tuple[Any, Any]:
@@ -32,10 +32,11 @@ def _moved(primitive: Any, is_outside: _Change, there: _Change, back: _Change) -
 
     def lower(context: Any, operand: Any, **parameters: Any) -> Any:
         plain = rule_of(primitive, "cpu")
-        if context.avals_in[0].dtype not in (np.float32, np.float64):
+        if context.avals_in[0].dtype not in (np.float32, np.float64, np.complex64):
             return plain(context, operand, **parameters)
-        results = plain(context, *before(context, operand), **parameters)
-        return after(context.replace(avals_in=[*context.avals_in] * 2), operand, *results)
+        results = plain(context, *before(context.replace(), operand), **parameters)
+        both = context.replace(avals_in=[*context.avals_in] * 2, tokens_out=None)
+        return after(both, operand, *results)
 
     return primitive, lower
 

@@ -138,6 +138,10 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype == dtypes.BOOL:
         return base | ~exponent
+    if jnp.iscomplexobj(base):
+        # XLA's own squares the base, which overflows, and has no powers of zero.
+        vanishes = (base == 0) & (exponent.real > 0)
+        return jnp.where(vanishes | (exponent == 0), ~vanishes, jnp.exp(exponent * jnp.log(base)))
     if dtypes.is_inexact(base.dtype):
         return jnp.power(base, exponent)
     return _integer_power(base, exponent)

@@ -12,7 +12,6 @@ from deferfuse.ops.registry import aten, elementwise
 _PRIMITIVES = {
     aten.erf: lax.erf,
     aten.erfc: lax.erfc,
-    aten.lgamma: lax.lgamma,
 }
 for _op, _primitive in _PRIMITIVES.items():
     elementwise(_op, promotion="float")(_primitive)
@@ -65,6 +64,12 @@ def entropy(array: Array) -> Array:
     return jnp.where(array < 0, -math.inf, jnp.where(array == 0, 0, -array * lax.log(array)))
 
 
+@elementwise(aten.lgamma, promotion="float")
+def log_gamma(array: Array) -> Array:
+    is_denormal = abs(array) < jnp.finfo(array.dtype).tiny
+    return jnp.where(is_denormal, -lax.log(abs(array)), lax.lgamma(array))
+
+
 @elementwise(aten.digamma, promotion="float")
 def digamma(array: Array) -> Array:
     unbounded = (array == 0) | (array == math.inf)
@@ -99,7 +104,7 @@ def _zeta_series(exponent: Array, shift: Array) -> Array:
 def zeta(exponent: Array, shift: Array) -> Array:
     exponent, shift = jnp.broadcast_arrays(exponent, shift)
     is_pole = (exponent == 1) | ((shift <= 0) & (shift == lax.floor(shift)))
-    total = jnp.where(is_pole, math.inf, _zeta_series(exponent, shift))
+    total = jnp.where(is_pole, math.inf, _zeta_series(jnp.minimum(exponent, 1e30), shift))
     return jnp.where(exponent < 1, math.nan, total)
 
 
@@ -139,8 +144,13 @@ def _gamma_near_mean(shape: Array, gap: Array, direction: int) -> Array:
 
 
 def _incomplete_gamma(shape: Array, point: Array, upper: bool) -> Array:
-    at_top, at_bottom = (shape == 0) | (point == math.inf), (point == 0) | (shape == math.inf)
-    undefined = ~((shape >= 0) & (point >= 0)) | (at_top & at_bottom & (shape == point))
+    at_bottom = (point == 0) | (shape == math.inf)
+    at_top = ~at_bottom & (
+        (shape < jnp.finfo(shape.dtype).tiny) & (point > 0) | (point == math.inf)
+    )
+    # As on the CPU, a NaN does not matter where the other argument decides.
+    undefined = (shape < 0) | (point < 0) | (at_bottom & (shape == point))
+    undefined |= jnp.isnan(shape + point) & ~(at_top | at_bottom)
     gap = (point - shape) / shape
     # Here XLA's series needs about sqrt(shape) terms, and loses digits.
     near_mean = (shape > 200) & (jnp.abs(gap) < 0.5)

@@ -13,18 +13,15 @@ _PRIMITIVES = {
     aten.exp: lax.exp,
     aten.expm1: lax.expm1,
     aten.log: lax.log,
-    aten.log1p: lax.log1p,
     aten.sin: lax.sin,
     aten.cos: lax.cos,
     aten.tan: lax.tan,
     aten.asin: lax.asin,
     aten.acos: lax.acos,
-    aten.atan: lax.atan,
     aten.sinh: lax.sinh,
     aten.cosh: lax.cosh,
     aten.asinh: lax.asinh,
     aten.acosh: lax.acosh,
-    aten.atanh: lax.atanh,
 }
 for _op, _primitive in _PRIMITIVES.items():
     elementwise(_op, promotion="float")(_primitive)
@@ -106,3 +103,35 @@ def times_log(factor: Array, argument: Array) -> Array:
 @elementwise(aten.special_xlog1py, promotion="float")
 def times_log1p(factor: Array, argument: Array) -> Array:
     return _times_logarithm(factor, argument, lax.log1p(argument))
+
+
+def _is_beside(array: Array, pole: int) -> Array:
+    """XLA's complex functions square the distance to a pole, which underflows."""
+    return (array.real == pole) & (array.imag != 0) & (abs(array.imag) < 1e-10)
+
+
+def _moved(array: Array, by: int) -> Array:
+    return lax.complex(array.real + by, array.imag)
+
+
+@elementwise(aten.log1p, promotion="float")
+def log1p(array: Array) -> Array:
+    if not jnp.iscomplexobj(array):
+        return lax.log1p(array)
+    return jnp.where(_is_beside(array, -1), lax.log(_moved(array, 1)), lax.log1p(array))
+
+
+@elementwise(aten.atanh, promotion="float")
+def atanh(array: Array) -> Array:
+    if not jnp.iscomplexobj(array):
+        return lax.atanh(array)
+    by_logs = (lax.log(_moved(array, 1)) - lax.log(_moved(-array, 1))) / 2
+    return jnp.where(_is_beside(array, 1) | _is_beside(array, -1), by_logs, lax.atanh(array))
+
+
+@elementwise(aten.atan, promotion="float")
+def atan(array: Array) -> Array:
+    if not jnp.iscomplexobj(array):
+        return lax.atan(array)
+    turned = atanh(lax.complex(-array.imag, array.real))
+    return lax.complex(turned.imag, -turned.real)

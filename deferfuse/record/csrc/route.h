@@ -77,7 +77,6 @@ class Route {
       py::gil_scoped_acquire gil;
       wait_for_checks(tape);
     }
-    if (C10_UNLIKELY(op.bumps) && !tape.is_scratch) bump_versions();
     push_results();
     return kRecorded;
   }
@@ -306,6 +305,7 @@ class Route {
   }
 
   void replace_arguments(c10::SmallVector<c10::IValue, 4>& results) {
+    if (C10_UNLIKELY(op.bumps) && !tape.is_scratch) bump_versions();
     torch::jit::drop(stack, arguments.size());
     for (auto& result : results) stack.push_back(std::move(result));
   }
