@@ -110,7 +110,6 @@ REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-p
 .venv-titan/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(PIP) $(ON_THE_DEVICE) --editable ".[torchtitan]" torchtitan==0.3.0
-	$(PIP) --no-deps --upgrade --target $(@D)/earlier torchtitan==0.2.2
 	touch $@
 
 .venv-ray/.ready: pyproject.toml

@@ -18,7 +18,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from deferfuse import config, spans
-from deferfuse.compat import patches, torch_internals, xla_denormals
+from deferfuse.compat import patches, torch_internals
 from deferfuse.compat.untraced import untraced
 from deferfuse.errors import DeviceUnavailableError, is_in_library
 from deferfuse.record import context, modes, native, shim
@@ -83,6 +83,7 @@ def start() -> None:
 def _open() -> None:
     from deferfuse import ops
     from deferfuse.backends.pjrt import client
+    from deferfuse.compat import xla_denormals
     from deferfuse.record import call, route
     from deferfuse.runtime.runtime import runtime
 

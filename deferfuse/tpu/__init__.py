@@ -172,12 +172,12 @@ class _Unasked(_Module):
             _request.ask()
         elif name in __all__:
             _request.note_use(sys._getframe(1))
-        return super().__getattribute__(name)
+        return ModuleType.__getattribute__(self, name)  # asking has changed its class
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _SETTINGS:
             _request.ask()
-        super().__setattr__(name, value)
+        ModuleType.__setattr__(self, name, value)
 
 
 def _register() -> None:

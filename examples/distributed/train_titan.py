@@ -10,7 +10,6 @@ import os
 import runpy
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 # The data is local, but `datasets` would still report its use.
@@ -20,7 +19,6 @@ import torch
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 WORDS = [f"w{number}" for number in range(16)]
-IS_EARLIER = version("torchtitan").startswith("0.2.")
 
 
 def arguments(folder: Path) -> list[str]:
@@ -36,24 +34,12 @@ def arguments(folder: Path) -> list[str]:
     (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(marks))
     rows = [json.dumps({"text": " ".join((WORDS * 10)[start % 7 :])}) for start in range(500)]
     (folder / "text/train.jsonl").write_text("\n".join(rows))
-    if IS_EARLIER:
-        options = {
-            "model.name": "llama3",
-            "model.flavor": "debugmodel",
-            "model.hf_assets_path": folder / "tokenizer",
-            "job.dump_folder": folder / "outputs",
-            "training.dataset": "c4_test",
-            "training.dataset_path": folder / "text",
-        }
-    else:
-        options = {
-            "module": "llama3",
-            "config": "llama3_debugmodel",
-            "hf_assets_path": folder / "tokenizer",
-            "dump_folder": folder / "outputs",
-            "dataloader.dataset_path": folder / "text",
-        }
-    options |= {
+    options = {
+        "module": "llama3",
+        "config": "llama3_debugmodel",
+        "hf_assets_path": folder / "tokenizer",
+        "dump_folder": folder / "outputs",
+        "dataloader.dataset_path": folder / "text",
         "training.steps": 10,
         "training.seq_len": 64,
         "training.local_batch_size": 2,

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import deferfuse
@@ -87,6 +88,23 @@ def inference_and_autocast():
         return nn.functional.linear(torch.ones(2, 3).t().reshape(2, 3), torch.eye(3) * 2).float()
 
 
+def row_of_a_nested_tensor():
+    return torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3) * 2])[1] * 2
+
+
+def tensors_for_betas():
+    weight = torch.randn(3, requires_grad=True)
+    weight.square().sum().backward()
+    torch.optim.Adam([weight], 0.1, (torch.tensor(0.9), torch.tensor(0.99))).step()
+    return weight
+
+
+def quantization_aware():
+    model = nn.Sequential(quantization.QuantStub(), nn.Conv2d(1, 2, 3))
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    return quantization.prepare_qat(model)(torch.randn(2, 1, 5, 5) * 2)
+
+
 def compiled_by_inductor():
     weight = torch.randn(4, 4, requires_grad=True)
     result = torch.compile(lambda x: (x @ weight).sin() + 1)(torch.randn(2, 4) * 2)
@@ -108,11 +126,20 @@ def test_an_op_without_a_lowering_runs_and_is_counted():
     [
         *(control_flow, flexible_attention, traced_and_saved, sparse_embeddings, sparse_bags),
         *(encoder_with_padding, packed_sequences, transforms, inference_and_autocast),
+        *(row_of_a_nested_tensor, tensors_for_betas),
         pytest.param(compiled_by_inductor, marks=pytest.mark.long),
     ],
 )
 def test_it_gives_the_same_answer_in_a_block(program):
     assert_same_in_a_block(program, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_that_size_themselves_run_in_a_block():
+    torch.manual_seed(0)
+    expected = quantization_aware()
+    torch.manual_seed(0)
+    torch.testing.assert_close(deferfuse.defer_and_fuse()(quantization_aware)(), expected)
 
 
 def test_an_empty_out_tensor_that_is_pending_is_resized():

@@ -314,3 +314,15 @@ def test_workers_and_queues_get_the_values():
             print(queue.get().tolist())
     """
     assert run_python(code).output.splitlines() == ["[28.0, 92.0]"] * 3 + ["[0.0, 3.0]"]
+
+
+def test_an_address_stays_in_step():
+    def program():
+        first, second = torch.ones(6) * 2, torch.ones(6) * 2
+        address, seen = first.data_ptr(), (ctypes.c_float * 6).from_address(second.data_ptr())
+        earlier = first + 1
+        ctypes.memset(address, 0, first.nbytes)
+        second.add_(1)
+        return list(seen), earlier, first + 1
+
+    assert_same_in_a_block(program)

@@ -2,12 +2,10 @@
 
 import importlib.util
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.distributed import earlier_titan_checks, ranks, titan_checks
+from tests.distributed import ranks, titan_checks
 from tests.distributed.framework_checks import EXAMPLES
 
 pytestmark = [
@@ -40,9 +38,3 @@ def test_a_checkpoint_resumes(tmp_path):
 
     whole = losses()
     assert losses("--checkpoint.load_step=2") == {step: whole[step] for step in "34"}
-
-
-def test_the_earlier_release():
-    path = f"{Path(sys.prefix, 'earlier')}:{ranks.ROOT}"
-    outcome = ranks.run_program(earlier_titan_checks, 2, ranks.torchrun, PYTHONPATH=path)
-    outcome.require("check_the_debug_model")

@@ -53,16 +53,6 @@ def _run(program, seed, device, scope):
     return history
 
 
-@contextlib.contextmanager
-def _flushing_denormals():
-    """As the CPU platform does."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
 def _assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -82,9 +72,7 @@ def _both(run, way):
     """What `run(device, scope)` gives in this way, and on the CPU."""
     forget_history()
     fallbacks, mode = deferfuse.stats().fallbacks, WAYS[way]
-    # XLA's threads would inherit the setting, and must be seen as users have them.
-    (torch.ones(1).to("tpu") + 1).item()
-    with _flushing_denormals(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", deferfuse.RecompileWarning)
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         expected = run("cpu", contextlib.nullcontext)

@@ -155,3 +155,23 @@ def test_changing_numbers_compile_nothing():
     for number in (0.4, 0.7, 1.7):
         torch.testing.assert_close(step(values, number), step(on_cpu, number))
     assert deferfuse.stats().compiles == compiles
+
+
+@pytest.mark.cpu_platform("a chip may have no denormal numbers")
+@pytest.mark.parametrize("count", [1, 2**17])
+def test_denormal_numbers_are_kept(count):
+    def program(device):
+        logits = torch.tensor([0.0, 95.0]).repeat(count, 1).to(device)
+        tiny = logits.clamp(min=1e-40)
+        constant = functional.layer_norm(torch.ones_like(logits), (2,), eps=1e-44)
+        return logits.softmax(1).log(), tiny.log(), tiny.rsqrt(), tiny * 1e30, tiny > 0, constant
+
+    assert_matches_cpu(program, rtol=1e-5, atol=0)
+
+
+def test_complex_powers_of_zero_and_of_huge_numbers():
+    def program(device):
+        bases = torch.tensor([0, 0, 1e30 + 1e30j], dtype=torch.complex64).to(device)
+        return bases ** torch.tensor([2, 1 + 1j, 0.5], dtype=torch.complex64).to(device)
+
+    assert_matches_cpu(program, rtol=1e-5, atol=0)

@@ -31,6 +31,17 @@ def test_beta_of_zero_hides_nan(beta):
     assert_matches_cpu(program)
 
 
+def test_alpha_of_zero_hides_nan():
+    def program(device):
+        addend, matrix = whole_numbers(3, 3).to(device), torch.full((3, 3), math.nan).to(device)
+        return (
+            torch.addmm(addend, matrix, matrix, alpha=0),
+            torch.addmv(addend[0], matrix, matrix[0], alpha=0.0),
+        )
+
+    assert_matches_cpu(program)
+
+
 def test_new_factors_compile_nothing():
     matrix = whole_numbers(3, 3).to("tpu")
     assert_compiles_once(

@@ -61,3 +61,24 @@ def test_the_first_use_draws_nothing_and_forked_children_exit():
         os._exit(0)
     """
     assert run_python(code).output == "exit 0\nexit 1\nexit 2\n"
+
+
+def test_other_threads_still_give_their_memory_back():
+    code = """
+        import threading, torch
+        from bench.worker import resident_bytes
+        torch.ones(2).to("tpu").sum().item()
+        barrier, before = threading.Barrier(8), resident_bytes("VmRSS")
+
+        def work():
+            parts = [b"x" * 2**22 for _ in range(14)]
+            barrier.wait()
+            parts.clear()
+
+        threads = [threading.Thread(target=work) for _ in range(8)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            for each in threads:
+                step(each)
+        print((resident_bytes("VmRSS") - before) / (8 * 14 * 2**22))
+    """
+    assert float(run_python(code).output) < 0.25

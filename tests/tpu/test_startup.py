@@ -114,3 +114,21 @@ def test_a_forked_child_gets_an_error_and_exit_is_clean_with_work_under_way():
 def test_a_factory_that_allocates_nothing_first_may_be_the_first_use():
     code = "import torch; print(torch.tril_indices(2, 2, device='tpu').tolist())"
     assert run_python(code).output == "[[0, 1, 1], [0, 0, 1]]\n"
+
+
+def test_ctrl_c_during_the_first_use_breaks_nothing():
+    code = """
+        import signal, sys, pytest, torch, deferfuse
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "jax._src.core":
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            torch.ones(2).to("tpu")
+        with deferfuse.defer_and_fuse():
+            print((torch.ones(1).to("tpu") * 2).item(), (torch.ones(1) * 3).item())
+    """
+    assert run_python(code).output == "2.0 3.0\n"

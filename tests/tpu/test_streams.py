@@ -205,15 +205,14 @@ def finish_by_reading(event):
 )
 def test_copies_in_both_directions_overlap_with_compute(finish, fused, slow):
     target, batch = torch.zeros(2, 1024, pin_memory=True), torch.ones(8).pin_memory()
-    memory = target.numpy()
     result = slow()
     target[0].copy_(result, non_blocking=True)
     target[1].copy_(result.add_(1), non_blocking=True)
     copied = torch.tpu.current_stream().record_event()
     sent = batch.to("tpu", non_blocking=True)
-    assert not copied.query() and not memory.any()
+    assert not copied.query()
     finish(copied)
-    assert memory[:, :2].tolist() == [[2, 1], [3, 2]] and type(target) is torch.Tensor
+    assert type(target) is torch.Tensor and target[:, :2].tolist() == [[2, 1], [3, 2]]
     assert sent.cpu().equal(batch)
 
 
@@ -235,15 +234,17 @@ def test_using_a_copy_early_waits_for_it(use, fused):
     assert result.shape == (3,) and use(result) == use(torch.arange(3.0) + 5)
 
 
-def test_an_older_view_of_a_copys_target_waits_for_it(fused):
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, lambda part: (part * 1).tolist()])
+def test_an_older_view_of_a_copys_target_waits_for_it(read, fused):
     target = torch.zeros(3, pin_memory=True)
     part = target[1:]
     target.copy_(torch.arange(3.0, device="tpu") + 5, non_blocking=True)
-    assert part.sum() == 13
+    assert read(part) == [6, 7]
 
 
-def test_a_copy_to_ordinary_memory_blocks(fused):
-    target = torch.zeros(3)
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_copy_to_memory_that_numpy_shares_blocks(pinned, fused):
+    target = torch.zeros(3, pin_memory=pinned)
     memory = target.numpy()
     target.copy_(torch.arange(3.0, device="tpu") + 5, non_blocking=True)
     assert memory.tolist() == [5, 6, 7]

@@ -7,6 +7,7 @@
 #include "backward.h"
 #include "block.h"
 #include "cpu/denormals.h"
+#include "redirect.h"
 #include "cpu/kernels.h"
 #include "cpu/large_blocks.h"
 #include "downloads.h"
@@ -29,8 +30,8 @@ torch::Library& library(const char* space, Key key) {
 void refuse_layout(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   // The device's start brings the kernels that there are.
   if (!active) return ensure_active(), handle.callBoxed(stack);
-  TORCH_CHECK_NOT_IMPLEMENTED(false, handle.schema().name(), " of a sparse, quantized or nested tensor is not "
-                              "supported on the tpu device. Keep it on the CPU, or make it dense first.");
+  TORCH_CHECK_NOT_IMPLEMENTED(false, handle.schema().name(), " is not supported on the tpu device for a tensor of this "
+                              "layout. Make it dense first, or give a nested one the layout torch.jagged.");
 }
 
 void install_device(py::object module, const Names& metadata_ops) {
@@ -62,6 +63,16 @@ void install_device(py::object module, const Names& metadata_ops) {
   for (Key key : {Key::SparsePrivateUse1, Key::SparseCsrPrivateUse1, Key::QuantizedPrivateUse1,
                   Key::NestedTensorPrivateUse1})
     library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
+
+// For `deferfuse run`. Every function that takes a device's name gives it to this one constructor.
+void parse_device(c10::Device* device, const std::string& name) {
+  bool is_cuda = name == "cuda" || name.starts_with("cuda:");
+  new (device) c10::Device(is_cuda ? c10::get_privateuse1_backend() + name.substr(4) : name);
+}
+
+bool parse_cuda_as_device(const std::string& library, const std::string& constructor) {
+  return redirect(library, {{constructor, reinterpret_cast<void*>(parse_device)}}) > 0;
 }
 
 void activate_device(const Names& whole_ops, const std::vector<Names>& autocast_ops) {
@@ -468,6 +479,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   module.attr("cpu_kernels") = py::capsule(reinterpret_cast<void*>(cpu::handler));
   module.attr("has_onednn") = &at::native::mkldnn_matmul != nullptr && &at::native::cpublas::brgemm != nullptr;
   module.def("keep_denormals", denormals::keep);
+  module.attr("denormals_visitor") = py::capsule(reinterpret_cast<void*>(denormals::visitor));
   module.def("keep_large_blocks", large_blocks::serve);
   module.def("release_large_blocks", large_blocks::release);
   module.def("reserve_spares", large_blocks::reserve);
@@ -509,6 +521,7 @@ PYBIND11_MODULE(deferfuse_shim, module) {
   module.def("start", [](py::object route, std::vector<double> marks) { router = route.release(), landmarks = marks; });
   module.def("install_device", install_device);
   module.def("activate_device", activate_device);
+  module.def("parse_cuda_as_device", parse_cuda_as_device);
   module.def("activate_blocks", activate_blocks);
   module.def("name_comparers", [](const Names& packages) { entry_points::comparers = packages; });
   module.def("is_shared", [](const at::Tensor& tensor) {

@@ -11,7 +11,7 @@
 #include <array>
 #include <atomic>
 
-#include "redirect.h"
+#include "../redirect.h"
 
 namespace deferfuse::large_blocks {
 

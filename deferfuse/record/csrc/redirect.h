@@ -1,4 +1,4 @@
-// Gives XLA's library other functions in place of some of libc's. No other library is affected.
+// Gives one library other functions in place of some that it imports. No other library is affected.
 #pragma once
 
 #include <link.h>
