@@ -64,6 +64,20 @@ def has_own_variable() -> bool:
     return any(_text(name) for name in os.environ if name.startswith(("TORCH_TPU_", "DEFERFUSE_")))
 
 
+def cuda_packages() -> list[str]:
+    """Nothing, unless `deferfuse run` has started this process or one before it."""
+    return _text("DEFERFUSE_CUDA_FOR").replace(",", " ").split()
+
+
+def variables_to_run(package: str | None) -> dict[str, str]:
+    """What `deferfuse run` sets, for a script or for a module of this package."""
+    return {
+        "DEFERFUSE_CUDA_FOR": ",".join([package or "__main__", *cuda_packages()]),
+        "TORCH_TPU_DEFER_AND_FUSE": _text("TORCH_TPU_DEFER_AND_FUSE") or "1",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+    }
+
+
 def defer_and_fuse() -> bool:
     return _boolean("TORCH_TPU_DEFER_AND_FUSE", False)
 
@@ -105,6 +119,16 @@ def local_rank() -> int | None:
     if not text.isdecimal():
         raise _refuse("LOCAL_RANK", "this process's number on its machine")
     return int(text)
+
+
+def claim_local_rank(index: int) -> None:
+    if local_rank() is None:
+        os.environ["LOCAL_RANK"] = str(index)
+
+
+def local_world_size() -> int:
+    text = _text("LOCAL_WORLD_SIZE")
+    return int(text) if text.isdecimal() else (local_rank() or 0) + 1
 
 
 def visible_gpus() -> list[str]:

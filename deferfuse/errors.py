@@ -10,6 +10,10 @@ from types import FrameType
 
 # The line of an op that no line of Python called.
 BACKWARD = "a backward pass"
+KERNEL_ADVICE = (
+    "Write it with PyTorch's ops, which are fused, or as a Pallas kernel with "
+    "torch.tpu.pallas.jax_op"
+)
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

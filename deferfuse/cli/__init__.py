@@ -4,15 +4,23 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deferfuse.cli import caches, check, doctor, scripts
+from deferfuse.cli import caches, check, doctor, run, scripts
 from deferfuse.errors import ConfigurationError, DeviceUnavailableError
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="deferfuse", description="Look after a deferfuse installation."
+        prog="deferfuse", description="Run scripts on the tpu device, and look after it."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
+    runner = commands.add_parser(
+        "run",
+        help="run a script that was written for CUDA on the device, fused",
+        usage="deferfuse run [-h] (script.py | -m module | launcher) [arguments]",
+    )
+    runner.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    runner.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    runner.set_defaults(run=run.run, usage=runner.error)
     commands.add_parser(
         "doctor", help="check the platform, versions, shim and caches"
     ).set_defaults(run=doctor.run)

@@ -18,6 +18,7 @@ class When(enum.Enum):
     BESIDE_CUDA = "as early, but only where PyTorch can use a GPU"
     FIRST_USE = "at the first use of the device, a block or a process group"
     OPTION = "by an option, of `deferfuse check` or of a profile"
+    RUN = "under `deferfuse run`"
     LIBRARY = "when the library is imported"
 
 
@@ -79,7 +80,8 @@ ACCELERATOR = [
 MESH = Patch(
     "torch.distributed.device_mesh:DeviceMesh.__init__",
     "self, device_type",
-    "It may make the default process group, before any tensor has named the device.",
+    "It may make the default process group, before any tensor has named the device. Under "
+    "`deferfuse run` it is also patched, since it compares that name as text.",
     When.UNASKED,
 )
 SCATTER, GATHER = (
@@ -88,6 +90,9 @@ SCATTER, GATHER = (
         ("scatter", "tensor, devices"),
         ("gather", "tensors, dim, destination"),
     )
+)
+GRAPHS = Patch(
+    "torch.accelerator:Graph.__new__", "cls", "Its error does not say what to use.", When.IMPORT
 )
 PRINTING = Patch(
     "torch._tensor_str:_tensor_str", "self, indent", "Formatting takes a dozen ops and reads."
@@ -122,6 +127,11 @@ CHUNKED_LOSS = Patch(
     "self, num_batches, in_features, num_classes, dtype, device",
     "On a device that it does not know, it would add up a narrow loss in that narrow dtype.",
     versions="torch>=2.13,<2.15",
+)
+JAGGED_ATTENTION = Patch(
+    "torch.nested._internal.sdpa:_select_sdp_backend",
+    "query, key, value",
+    "Off CUDA it would take the sequences apart, and refuse a causal call.",
 )
 BACKWARD = Patch(
     "torch.autograd:_engine_run_backward",
@@ -218,6 +228,45 @@ NEW_GROUPS = Patch(
     When.OPTION,
 )
 
+# deferfuse run
+
+
+def _for_scripts(target: str, parameters: str | None, reason: str) -> Patch:
+    return Patch(target, parameters, reason, When.RUN)
+
+
+_BY_TEXT = "It compares the device's name as text."
+AUTOCAST = _for_scripts("torch:autocast.__init__", "self, device_type, dtype", _BY_TEXT)
+SCALER = _for_scripts("torch.amp:GradScaler.__init__", "self, device", _BY_TEXT)
+BACKEND_NAMES = _for_scripts("torch.distributed:Backend.__new__", "cls, name", _BY_TEXT)
+TENSOR_TYPES = _for_scripts("torch:Tensor.type", None, _BY_TEXT)
+DEFAULT_TENSOR_TYPE = _for_scripts("torch:set_default_tensor_type", "t", _BY_TEXT)
+_OF_CUDA = "It means CUDA without naming it."
+IS_AUTOCASTING = _for_scripts("torch:is_autocast_enabled", None, _OF_CUDA)
+AUTOCAST_DTYPE = _for_scripts("torch:get_autocast_gpu_dtype", None, _OF_CUDA)
+MOVES_TO_CUDA = [
+    _for_scripts(f"torch:{owner}.cuda", None, _OF_CUDA)
+    for owner in ("Tensor", "UntypedStorage", "TypedStorage")
+]
+CUDA_NAMES = _for_scripts("torch.cuda:__all__", None, "Each name is replaced with the device's.")
+_A_PROBE = "A script finds out by it whether it is on CUDA."
+IS_CUDA = _for_scripts("torch:Tensor.is_cuda", None, _A_PROBE)
+DEVICE_TYPE = _for_scripts("torch:device.type", None, _A_PROBE)
+HAS_NCCL = _for_scripts("torch.distributed:is_nccl_available", None, _A_PROBE)
+KERNEL_KEYS = _for_scripts(
+    "torch._C:_dispatch_key_for_device", None, "It would register a CUDA kernel for the device."
+)
+_NEEDS_CUDA = "It needs real CUDA, and its own error would not say what to do."
+CUDA_START = _for_scripts("torch.cuda:_lazy_init", "", _NEEDS_CUDA)
+EXTENSIONS = _for_scripts("torch.utils.cpp_extension:_jit_compile", "name, sources", _NEEDS_CUDA)
+TRITON_LAUNCH = Patch(
+    "triton.runtime.jit:KernelInterface.__getitem__",
+    "self, grid",
+    _NEEDS_CUDA,
+    When.RUN,
+    "triton>=3",
+)
+
 # Blocks
 
 FOREACH_DEVICES = Patch(
@@ -282,6 +331,27 @@ ACCELERATE = Patch(
     "It has a fixed list of devices that can be distributed.",
     When.LIBRARY,
     "accelerate>=1.15",
+)
+ACCELERATE_STATE = Patch(
+    "accelerate.state:AcceleratorState.__init__",
+    "self, mixed_precision, cpu, dynamo_plugin, deepspeed_plugin, fsdp_plugin",
+    "It has a fixed list of devices that can be sharded.",
+    When.LIBRARY,
+    "accelerate>=1.16",
+)
+ACCELERATE_START = Patch(
+    "accelerate.accelerator:Accelerator.__init__",
+    "self",
+    "It refuses float16 on any device that is named tpu.",
+    When.LIBRARY,
+    "accelerate>=1.16",
+)
+TORCHAO_INT4 = Patch(
+    "torchao.quantization.quant_api:_int4_weight_only_quantize_tensor",
+    "weight, config",
+    "Its default format needs CUDA kernels of another package, and the other asks CUDA's version.",
+    When.LIBRARY,
+    "torchao>=0.18",
 )
 HELION = Patch(
     "helion.runtime:default_pallas_launcher",

@@ -9,12 +9,13 @@ import warnings
 from functools import partial
 from types import ModuleType
 
+from deferfuse import config
 from deferfuse.compat.imports import when_imported
 from deferfuse.frontends.device import identity
 
 # A library's module, and the adapter whose `adapt` takes it.
 _ADAPTERS = {
-    "accelerate.state": "accelerate",
+    "accelerate.accelerator": "accelerate",
     "fbgemm_gpu": "fbgemm",
     "helion.runtime": "helion",
     "lightning.fabric": "lightning",
@@ -26,6 +27,7 @@ _ADAPTERS = {
     "safetensors.torch": "safetensors",
     "torch.nn.attention.flex_attention": "flex_attention",
     "torch.utils.flop_counter": "flop_counter",
+    "torchao.quantization.quant_api": "torchao",
     "torchtitan.config.configs": "torchtitan",
     "torchvision.extension": "sglang",
     "transformers.generation.continuous_batching.requests": "continuous_batching",
@@ -49,3 +51,5 @@ def _adapt(adapter: str, module: ModuleType) -> None:
 def install() -> None:
     if identity.is_registered:
         when_imported({name: partial(_adapt, adapter) for name, adapter in _ADAPTERS.items()})
+        if packages := config.cuda_packages():
+            importlib.import_module(f"{__name__}.cuda").install(packages)

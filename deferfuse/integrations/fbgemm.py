@@ -13,6 +13,7 @@ from torch import Tensor
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
+_aten: Any = torch.ops.aten
 _fbgemm: Any = torch.ops.fbgemm
 _KERNELS: list[Callable[..., Any]] = []
 _library = torch.library.Library("fbgemm", "IMPL")
@@ -105,41 +106,19 @@ def permute_1D_sparse_data(order: Tensor, lengths: Tensor, values: Tensor, *rest
     return permute_2D_sparse_data_input1D(order, lengths, values, 1, *rest)
 
 
-def _padded_sources(offsets: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor]:
-    """For each place of a padded tensor, its row of the jagged values, and whether it has one."""
-    rows = torch.arange(len(offsets[0]) - 1, device=offsets[0].device)
-    present = torch.ones_like(rows, dtype=torch.bool)
-    for level, size in zip(offsets, sizes, strict=True):
-        ends = level[(rows + 1).clamp(max=len(level) - 1)]
-        rows = level[rows][..., None] + torch.arange(size, device=rows.device)
-        present = present[..., None] & (rows < ends[..., None])
-        rows = rows * present
-    return rows, present
+@_kernel
+def jagged_to_padded_dense_forward(*arguments: Any) -> Any:
+    return _aten._jagged_to_padded_dense_forward(*arguments)
 
 
 @_kernel
-def jagged_to_padded_dense_forward(
-    values: Tensor, offsets: list[Tensor], sizes: list[int], padding: float = 0.0
-) -> Tensor:
-    rows, present = _padded_sources(offsets, sizes)
-    padded = torch.cat([values, values.new_full((1, *values.shape[1:]), padding)])
-    return padded[torch.where(present, rows, len(values))]
+def jagged_to_padded_dense_backward(*arguments: Any) -> Any:
+    return _aten._padded_dense_to_jagged_forward(*arguments)
 
 
 @_kernel
-def jagged_to_padded_dense_backward(dense: Tensor, offsets: list[Tensor], total: int) -> Tensor:
-    rows, present = _padded_sources(offsets, list(dense.shape[1 : len(offsets) + 1]))
-    # The padding goes to one more row, which is dropped.
-    values = dense.new_zeros(total + 1, *dense.shape[len(offsets) + 1 :])
-    return values.index_put_([torch.where(present, rows, total)], dense)[:total].clone()
-
-
-@_kernel
-def dense_to_jagged_forward(
-    dense: Tensor, offsets: list[Tensor], total: int | None = None
-) -> Tensor:
-    total = int(offsets[-1][-1]) if total is None else total
-    return jagged_to_padded_dense_backward(dense, offsets, total)
+def dense_to_jagged_forward(*arguments: Any) -> Any:
+    return _aten._padded_dense_to_jagged_forward(*arguments)
 
 
 @_kernel

@@ -15,7 +15,10 @@ from deferfuse.tpu.devices import check_device
 
 
 def _translated(device: Any) -> Any:
-    if not isinstance(device, str | torch.device) or str(device).partition(":")[0] != DEVICE_NAME:
+    is_named = isinstance(device, str | torch.device) and str(device).startswith(
+        (DEVICE_NAME, "cuda")
+    )
+    if not is_named or torch.device(device).type != DEVICE_NAME:
         return device
     check_device(device)
     return 0

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 NARROW = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
+SCALED_BLOCK = 128  # the elements of a float8 product's sum that may share a scale
 
 
 def computation_dtype(dtype: np.dtype) -> np.dtype:

@@ -213,6 +213,11 @@ class Runtime:
         buffer = self._values.buffers.get(identity)
         return buffer is not None and buffers.is_ready(buffer)
 
+    def layout_of(self, identity: int) -> tuple[list[int], list[list[int]]] | None:
+        """The order of the axes from the innermost, and the tiles, if the value has a buffer."""
+        buffer = self._values.buffers.get(identity)
+        return None if buffer is None else buffers.layout_of(buffer)
+
     def was_kept(self, identity: int) -> bool:
         """Whether a value has its true data, although nothing is computed."""
         buffer = self._values.buffers.get(identity)

@@ -1,9 +1,13 @@
 """The `torch.tpu` module."""
 
 import sys
+from collections.abc import Callable as _Callable
 from importlib import import_module
 from types import ModuleType
 
+import torch as _torch
+
+from deferfuse.compat import patches as _patches
 from deferfuse.distributed import registration as _distributed
 from deferfuse.frontends.device import identity as _identity
 from deferfuse.frontends.device import registration as _device
@@ -13,31 +17,41 @@ from deferfuse.record import modes as _modes
 from deferfuse.record import startup as _startup
 from deferfuse.record.context import Precision
 from deferfuse.record.modes import EagerMode, set_eager_mode
-from deferfuse.tpu import compiler, distributed, ops, optimizers, pallas, profiler
+from deferfuse.tpu import absent as _absent
+from deferfuse.tpu import amp, compiler, distributed, nvtx, ops, optimizers, pallas, profiler
 from deferfuse.tpu.devices import (
+    TpuVersion,
+    can_device_access_peer,
     current_device,
     device,
     device_count,
     device_of,
     get_amp_supported_dtype,
+    get_device_capability,
     get_device_name,
     get_device_properties,
     init,
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
     synchronize,
 )
 from deferfuse.tpu.distributed import topology_aware_mesh
+from deferfuse.tpu.layouts import LayoutContext, TpuLayout, get_device_layout_if_materialized
 from deferfuse.tpu.memory import (
+    device_memory_used,
     empty_cache,
+    ipc_collect,
     max_memory_allocated,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
+    memory_summary,
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
@@ -59,6 +73,8 @@ from deferfuse.tpu.streams import (
     StreamContext,
     current_stream,
     default_stream,
+    is_current_stream_capturing,
+    make_graphed_callables,
     set_stream,
     stream,
 )
@@ -66,10 +82,16 @@ from deferfuse.tpu.streams import (
 __all__ = [
     "EagerMode",
     "Event",
+    "LayoutContext",
+    "OutOfMemoryError",
     "Precision",
     "Stream",
     "StreamContext",
+    "TpuLayout",
+    "TpuVersion",
     "allow_excess_precision",
+    "amp",
+    "can_device_access_peer",
     "compiler",
     "current_device",
     "current_stream",
@@ -77,34 +99,49 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "device_memory_used",
     "device_of",
     "distributed",
     "eager_mode",
     "empty_cache",
     "get_amp_supported_dtype",
+    "get_device_capability",
+    "get_device_layout_if_materialized",
     "get_device_name",
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "has_half",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "is_tf32_supported",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "nvtx",
     "ops",
     "optimizers",
     "pallas",
     "precision",
     "profiler",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
@@ -117,6 +154,11 @@ __all__ = [
     "synchronize",
     "topology_aware_mesh",
 ]
+
+OutOfMemoryError = _torch.OutOfMemoryError
+has_half = True
+memory_cached, max_memory_cached = memory_reserved, max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
 allow_excess_precision: bool
 eager_mode: EagerMode
@@ -180,6 +222,18 @@ class _Unasked(_Module):
         ModuleType.__setattr__(self, name, value)
 
 
+def __getattr__(name: str) -> object:
+    if name in _torch.cuda.__all__ or name == "Graph":
+        _absent.refuse(f"torch.tpu.{name}")
+    raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+
+
+def _new_graph(original: _Callable[..., object], *arguments: object, **keywords: object) -> object:
+    if is_available():
+        _absent.refuse("torch.accelerator.Graph")
+    return original(*arguments, **keywords)
+
+
 def _register() -> None:
     module = sys.modules[__name__]
     module.__class__ = _Module if _request.is_default() else _Unasked
@@ -187,6 +241,8 @@ def _register() -> None:
     _device.register(module)
     _compile.stand_in_for_inductor()
     _distributed.register()
+    if hasattr(_torch.accelerator, "Graph"):
+        _patches.GRAPHS.wrap(_new_graph)
     # Otherwise `import torch.tpu.distributed` would load a second copy.
-    for each in (compiler, distributed, ops, optimizers, pallas, profiler):
+    for each in (amp, compiler, distributed, nvtx, ops, optimizers, pallas, profiler):
         sys.modules.setdefault(each.__name__.replace("deferfuse", "torch"), each)

@@ -1,7 +1,7 @@
 """The device functions of `torch.tpu`, as `torch.cuda` has them."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import enum
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -12,13 +12,37 @@ from deferfuse.frontends.device import registration as registration
 
 Device = torch.device | str | int | None
 
+# That of the first GPUs with both bfloat16 and float8, which is what scripts test it for.
+_CAPABILITY_OFF_A_GPU = "8.9"
+
+
+class TpuVersion(enum.Enum):
+    """Each value is the start of the names that PjRt gives such a chip."""
+
+    V5E = "TPU v5 lite", "TPU v5e"
+    V5P = ("TPU v5",)
+    V6E = ("TPU v6",)
+    V7 = "TPU7", "TPU v7"
+    V8I = "TPU8i", "TPU v8i"
+    V8T = "TPU8t", "TPU v8t"
+
 
 @dataclass(frozen=True)
 class DeviceProperties:
     name: str
     platform: str  # what really runs the ops: tpu, cuda or cpu
     total_memory: int
+    major: int
+    minor: int
     multi_processor_count: int = 1
+
+    @property
+    def hbm_bytes_per_device(self) -> int:
+        return self.total_memory
+
+    @property
+    def version(self) -> TpuVersion | None:
+        return next((each for each in TpuVersion if self.name.startswith(each.value)), None)
 
 
 def check_device(device: Device) -> None:
@@ -58,10 +82,12 @@ def set_device(device: Device) -> None:
     check_device(device)
 
 
-@contextmanager
-def device(device: Device) -> Iterator[None]:
-    check_device(device)
-    yield
+class device(AbstractContextManager[None]):
+    def __init__(self, device: Device) -> None:
+        check_device(device)
+
+    def __exit__(self, *exception: object) -> None:
+        """The one device stays current."""
 
 
 def device_of(obj: torch.Tensor | torch.UntypedStorage) -> AbstractContextManager[None]:
@@ -79,9 +105,20 @@ def get_device_properties(device: Device = None) -> DeviceProperties:
     registration.activate()
     from deferfuse.backends.pjrt import client
 
+    own = client.device()
+    major, minor = map(int, getattr(own, "compute_capability", _CAPABILITY_OFF_A_GPU).split("."))
     return DeviceProperties(
-        client.device().device_kind, client.backend().name, client.total_memory()
+        own.device_kind, client.backend().name, client.total_memory(), major, minor
     )
+
+
+def get_device_capability(device: Device = None) -> tuple[int, int]:
+    properties = get_device_properties(device)
+    return properties.major, properties.minor
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    return False
 
 
 def get_device_name(device: Device = None) -> str:
@@ -94,6 +131,14 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return identity.is_registered
+
+
+def is_tf32_supported() -> bool:
+    """Whether float32 products can be given less precision, for speed."""
+    registration.activate()
+    from deferfuse.backends.pjrt import client
+
+    return not client.backend().is_host
 
 
 def init() -> None:

@@ -1,5 +1,6 @@
 """The memory functions of `torch.tpu`, as `torch.cuda` has them. `torch.accelerator` answers."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -49,3 +50,32 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 def empty_cache() -> None:
     if is_initialized():
         torch.accelerator.empty_cache()
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, figure in memory_stats(device).items():
+        *path, last = name.split(".")
+        reduce(lambda level, key: level.setdefault(key, {}), path, nested)[last] = figure
+    return nested
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    rows = {
+        "Allocated": (memory_allocated(device), max_memory_allocated(device)),
+        "Reserved": (memory_reserved(device), max_memory_reserved(device)),
+    }
+    lines = [f"{'tpu:0, MiB':10} {'Current':>10} {'Peak':>10}"]
+    lines += [
+        f"{name:10} {now / 2**20:10.1f} {peak / 2**20:10.1f}" for name, (now, peak) in rows.items()
+    ]
+    return "\n".join(lines)
+
+
+def device_memory_used(device: Device = None) -> int:
+    free, total = mem_get_info(device)
+    return total - free
+
+
+def ipc_collect() -> None:
+    """There is nothing to collect, since another process gets a copy of a tensor."""

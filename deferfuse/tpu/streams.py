@@ -153,3 +153,12 @@ class StreamContext(AbstractContextManager[None]):
 
 def stream(stream: torch.Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def is_current_stream_capturing() -> bool:
+    return False
+
+
+def make_graphed_callables(callables: Any, sample_args: Any, *options: Any, **more: Any) -> Any:
+    """They are fused as they are."""
+    return callables

@@ -26,22 +26,3 @@ def test_a_zero_point_out_of_range_raises(mode):
         torch.fake_quantize_per_channel_affine(
             values, values, zero_points.to("tpu"), 0, 0, 15
         ).cpu()
-
-
-def test_a_product_with_int8_weights(fused):
-    def program(device):
-        weight = torch.randint(-9, 9, (8, 32), dtype=torch.int8).to(device)
-        inputs, scales = torch.randn(3, 32).to(device), torch.rand(8).to(device)
-        return torch._weight_int8pack_mm(inputs, weight, scales)
-
-    assert_matches_cpu(program)
-
-
-def test_a_product_of_float8(fused):
-    def program(device):
-        left, right = (torch.randn(16, 32).to(device).to(torch.float8_e4m3fn) for _ in range(2))
-        scales = torch.tensor(0.5).to(device), torch.tensor(3.0).to(device)
-        bias = torch.randn(16).to(device)
-        return torch._scaled_mm(left, right.t(), *scales, bias, out_dtype=torch.float32)
-
-    assert_matches_cpu(program)

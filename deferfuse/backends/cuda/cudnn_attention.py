@@ -18,7 +18,7 @@ _LOWEST_BIAS = -(2.0**41)
 
 def suits(call: Attention, *_: Any) -> bool:
     query, scoring, (rows, columns) = call.query, call.scoring, call.lengths
-    if not isinstance(scoring, Masking) or scoring.dropout or scoring.gain is not None:
+    if not isinstance(scoring, Masking) or scoring.dropout or scoring.spans:
         return False
     # It reads a mask at its full size, so a narrower one would take memory for all the scores.
     mask = scoring.mask
@@ -28,6 +28,7 @@ def suits(call: Attention, *_: Any) -> bool:
     )
     return (
         takes_mask
+        and scoring.gain is None
         and query.dtype in NARROW
         and min(rows, columns) >= SHORTEST
         and query.shape[3] <= _WIDEST_HEAD

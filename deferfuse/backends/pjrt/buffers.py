@@ -144,3 +144,11 @@ def is_out_of_memory(error: BaseException) -> bool:
         or "RESOURCE_EXHAUSTED" in str(error)
         or "Out of memory" in str(error)
     )
+
+
+def layout_of(buffer: Buffer) -> tuple[list[int], list[list[int]]]:
+    """Its axes from the innermost, and its tiles. A part of a pack lies in the plain order."""
+    if not isinstance(buffer, jax.Array):
+        return list(reversed(range(len(buffer.shape)))), []
+    layout: Any = buffer.format.layout
+    return list(reversed(layout.major_to_minor)), [*map(list, layout.tiling or ())]

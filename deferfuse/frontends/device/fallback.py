@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from deferfuse.backends.pjrt import buffers
 from deferfuse.compat.torch_internals import storage_id
+from deferfuse.errors import KERNEL_ADVICE, user_line
 from deferfuse.frontends.device import transfers
 from deferfuse.frontends.device.tape import DEVICE
 from deferfuse.graph.arrays import ArrayType, dense_order
@@ -18,6 +20,13 @@ from deferfuse.record.operators import Operator, Values, map_tensors, tensors_in
 from deferfuse.record.planning.trials import Geometry, aligned_span, same_random_state
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
 
 
 def _mirror(operator: Operator, values: Values) -> dict[int, torch.Tensor]:
@@ -54,11 +63,20 @@ def _call(operator: Operator, values: Values) -> list[Any]:
             torch.default_generator.manual_seed(hash((generator.initial_seed(), offset)) % 2**63)
             values = operator.replaced(values, generator=None)
         values = operator.replaced(values, device=torch.device("cpu"))
-        return operator.as_list(operator.call(values))
+        try:
+            return operator.as_list(operator.call(values))
+        except NotImplementedError as error:
+            if "Could not run" not in str(error):
+                raise
+    raise NotImplementedError(
+        f"{operator.op} at {user_line()} has no kernel for these tensors on the tpu device, and "
+        f"PyTorch has none to fall back to. It may be written for CUDA alone. {KERNEL_ADVICE}."
+    )
 
 
 def _send(result: torch.Tensor) -> torch.Tensor:
-
+    if result.layout in _SPARSE_LAYOUTS:
+        return result.to(DEVICE)
     geometry = Geometry.of(result)
     if dense_order(geometry.shape, geometry.strides) is None:
         return result.to(DEVICE)
@@ -94,7 +112,41 @@ def run(operator: Operator, values: Values, reason: str) -> Any:
         raise NotImplementedError(
             f"{operator.op} returns a view, and is not supported on the tpu device."
         )
-    mirrors = _mirror(operator, values)
+    return _run(operator, values, reason, _mirror(operator, values), _write_back)
+
+
+def _replace_contents(tensor: torch.Tensor, mirror: torch.Tensor) -> None:
+    if tensor.layout == torch.strided:
+        _write_back(tensor, mirror)
+    elif tensor.is_sparse:
+        tensor.copy_(mirror.to(DEVICE))
+    else:
+        tensor.resize_as_sparse_(sent := mirror.to(DEVICE)).copy_(sent)
+
+
+def run_on_copies(operator: Operator, values: Values) -> Any:
+    """Run a call that has a sparse tensor, whose parts no other argument shares."""
+    tensors = list(tensors_in(values))
+    if stranger := next(
+        (each.device for each in tensors if each.dim() and each.device != DEVICE), None
+    ):
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{DEVICE} and {stranger}!"
+        )
+    mirrors = {id(each): each.cpu() for each in tensors if each.device == DEVICE}
+    return _run(
+        operator, values, "it has no kernel for this sparse tensor", mirrors, _replace_contents
+    )
+
+
+def _run(
+    operator: Operator,
+    values: Values,
+    reason: str,
+    mirrors: dict[int, torch.Tensor],
+    write_back: Callable[[torch.Tensor, torch.Tensor], None],
+) -> Any:
     results = _call(operator, map_tensors(lambda each: mirrors.get(id(each), each), values))
     sent = [
         map_tensors(_send, result) if argument is None else values[argument]
@@ -102,6 +154,6 @@ def run(operator: Operator, values: Values, reason: str) -> Any:
     ]
     for tensor in tensors_in([values[index] for index in operator.mutated(values)]):
         if id(tensor) in mirrors:
-            _write_back(tensor, mirrors[id(tensor)])
+            write_back(tensor, mirrors[id(tensor)])
     fallbacks.count(operator, reason)
     return operator.from_list(sent)

@@ -68,6 +68,7 @@ DIRECT: dict[schemas.Op, Callable[..., Any]] = {
     aten.set_.source_Storage_storage_offset: storages.set_storage,
     aten.set_.default: storages.set_empty,
     aten.record_stream.default: lambda tensor, stream: None,
+    **sparse.FROM_DENSE,
 }
 # Ops that are not the Recorder's to plan. Each function returns the shim's plan for a call.
 PLANNERS: dict[schemas.Op, Callable[[Values], Any]] = {}
@@ -171,6 +172,7 @@ def activate() -> None:
     addresses.stand_in()
     data_parallel.install()
     operators.chunk_losses_as_on_the_cpu()
+    operators.attend_to_jagged_tensors_whole()
     register_optimizer_step_pre_hook(optimizer_state.before_step)
     let_autocast_through()
     native.shim.activate_device(operators.whole_ops(DIRECT), autocast.ops_by_policy())

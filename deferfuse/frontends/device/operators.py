@@ -1,11 +1,14 @@
 """Which ops the shim takes by name."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from deferfuse.compat import patches
+from deferfuse.compat.imports import when_imported
 from deferfuse.compat.torch_internals import (
     Op,
     aten_ops_with_kernels,
@@ -61,6 +64,15 @@ def chunk_losses_as_on_the_cpu() -> None:
 
     if hasattr(torch.nn, "LinearCrossEntropyOptions"):
         patches.CHUNKED_LOSS.wrap(adjust)
+
+
+def attend_to_jagged_tensors_whole() -> None:
+    def choose(original: Callable[..., Any], query: Any, *arguments: Any) -> Any:
+        is_ours = query.device.type == DEVICE_NAME
+        return SDPBackend.FLASH_ATTENTION if is_ours else original(query, *arguments)
+
+    choice = patches.JAGGED_ATTENTION
+    when_imported({choice.module: partial(choice.wrap, choose)})
 
 
 def allow_moving_parameters() -> torch.library.Library:

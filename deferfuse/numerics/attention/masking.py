@@ -45,6 +45,8 @@ class Masking:
     gain: Array | None = None  # a further scale, which is known only at run time
     # The true counts of queries and of keys, if the arrays are padded.
     lengths: tuple[Array, Array] | None = None
+    # For each query, its first key and the one after its last.
+    spans: tuple[Array, Array] | None = None
 
     def tiles(self, lengths: tuple[int, int], wanted: int, unit: int) -> Tiles:
         tiles = Tiles.of(jnp.ones((1, 1, 1, 1), np.int32), lengths, lengths, wanted, unit)
@@ -56,12 +58,20 @@ class Masking:
         is_live = (rows < true[0]) & (columns < true[1])
         if self.causal:
             is_live &= columns < rows + tiles.shape[0]
+        if self.spans is not None:
+            first, end = (
+                tiles.whole(each, 0).reshape(1, 1, -1, tiles.shape[0]) for each in self.spans
+            )
+            first = jnp.where(first < end, first, tiles.extent[1]).min(3, keepdims=True)
+            is_live &= (columns + tiles.shape[1] > first) & (columns < end.max(3, keepdims=True))
         return Tiles(is_live.astype(np.int32), tiles.shape, tiles.block)
 
     def forward(self, products: Array, place: Place) -> tuple[Array, Any, list[Array]]:
         counts: Any = place.columns <= place.rows if self.causal else True
         if self.lengths is not None:
             counts &= place.columns < self.lengths[1]
+        if self.spans is not None:
+            counts &= (place.columns >= self.spans[0]) & (place.columns < self.spans[1])
         if self.gain is not None:
             # The selection keeps the product from being contracted into a later subtraction.
             products = jnp.where(self.gain == 1, products, products * self.gain)

@@ -11,7 +11,7 @@ from deferfuse.ops.dtypes import BOOL, INT32, cast, computation_dtype, widen
 from deferfuse.ops.registry import Shapes, aten, lowering
 
 # Ints, as the defaults are, cost no multiplication. A beta of 0.0 is found at run time.
-_PLAIN_FACTORS = {"beta": (0, 1), "alpha": (1,)}
+PLAIN_FACTORS = {"beta": (0, 1), "alpha": (1,)}
 
 Factor = Array | int
 
@@ -75,10 +75,17 @@ def _blend(addend: Array, product: Array, beta: Factor, alpha: Factor) -> Array:
     return jnp.where(beta == 0, product, product + beta * addend)
 
 
+def blended_product(
+    addend: Array, left: Array, right: Array, beta: Factor, alpha: Factor, precision: str
+) -> Array:
+    product = matrix_product(left, right, precision=precision)
+    return _blend(addend, _unless_unwanted(product, alpha), beta, alpha)
+
+
 @lowering(
     aten.addmm.default,
     aten.baddbmm.default,
-    special=_PLAIN_FACTORS,
+    special=PLAIN_FACTORS,
     shapes=Shapes.COPIED,
     pads=True,
     rereads=True,
@@ -88,11 +95,10 @@ def addmm(
 ) -> Array:
     if isinstance(alpha, int) and isinstance(beta, int):
         return final_product(left, right, addend if beta else None, precision=precision)
-    product = matrix_product(left, right, precision=precision)
-    return _blend(addend, _unless_unwanted(product, alpha), beta, alpha)
+    return blended_product(addend, left, right, beta, alpha, precision)
 
 
-@lowering(aten._addmm_activation, special=_PLAIN_FACTORS, pads=True)
+@lowering(aten._addmm_activation, special=PLAIN_FACTORS, pads=True)
 def addmm_activation(
     addend: Array,
     left: Array,
@@ -108,7 +114,7 @@ def addmm_activation(
     return jax.nn.gelu(total, approximate=False) if use_gelu else jnp.maximum(total, 0)
 
 
-@lowering(aten.addbmm, special=_PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.addbmm, special=PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
 def addbmm(
     addend: Array, left: Array, right: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
@@ -117,7 +123,7 @@ def addbmm(
     return addmm(addend, rows, columns, beta=beta, alpha=alpha, precision=precision)
 
 
-@lowering(aten.addmv, special=_PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
+@lowering(aten.addmv, special=PLAIN_FACTORS, shapes=Shapes.COPIED, pads=True)
 def addmv(
     addend: Array, matrix: Array, vector: Array, *, beta: Factor, alpha: Factor, precision: str
 ) -> Array:
@@ -126,7 +132,7 @@ def addmv(
     )
 
 
-@lowering(aten.addr, special=_PLAIN_FACTORS, promotion="common", pads=True)
+@lowering(aten.addr, special=PLAIN_FACTORS, promotion="common", pads=True)
 def addr(addend: Array, left: Array, right: Array, *, beta: Factor, alpha: Factor) -> Array:
     outer = left[:, None] * right
     if outer.dtype == BOOL:

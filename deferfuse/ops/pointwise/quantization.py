@@ -1,4 +1,4 @@
-"""Quantization in ordinary tensors: simulated rounding, and products of narrow weights."""
+"""Simulated quantization, in ordinary tensors."""
 
 from typing import Any
 
@@ -144,31 +144,3 @@ def size_the_observer(array: torch.Tensor, *arguments: Any) -> Any:
     for state, start in starts:
         state.resize_(array.size(axis)).fill_(start)
     return aten._fused_moving_avg_obs_fq_helper(array, *arguments)
-
-
-def _product(left: Array, right: Array, precision: Any) -> Array:
-    return jnp.matmul(dtypes.cast(left, FLOAT32), dtypes.cast(right, FLOAT32), precision=precision)
-
-
-@lowering(aten._weight_int8pack_mm)
-def int8_weight_product(array: Array, weight: Array, scales: Array, *, precision: Any) -> Array:
-    return _product(array, weight.T, precision) * dtypes.widen(scales)
-
-
-def _has_one_scale_each(arguments: Arguments) -> bool:
-    scales = arguments["scale_a"], arguments["scale_b"]
-    return arguments["scale_result"] is None and all(each.numel() == 1 for each in scales)
-
-
-@lowering(aten._scaled_mm, accepts=_has_one_scale_each)
-def float8_product(
-    left: Array,
-    right: Array,
-    left_scale: Array,
-    right_scale: Array,
-    bias: Array | None,
-    *options: Any,
-    precision: Any,
-) -> Array:
-    product = _product(left, right, precision) * (left_scale * right_scale).reshape(())
-    return product if bias is None else product + dtypes.widen(bias)

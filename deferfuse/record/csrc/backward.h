@@ -40,6 +40,8 @@ class BackwardPass {
     try {
       if (pass->walk(roots, gradients) && pass->describe_tensors()) return pass;
     } catch (const c10::Error&) {  // a saved tensor has been modified or freed
+    } catch (const py::error_already_set& error) {  // a jagged tensor's size is no number
+      if (!error.matches(PyExc_AttributeError)) throw;
     }
     return nullptr;
   }

@@ -7,12 +7,12 @@
 #include "backward.h"
 #include "block.h"
 #include "cpu/denormals.h"
-#include "redirect.h"
 #include "cpu/kernels.h"
 #include "cpu/large_blocks.h"
 #include "downloads.h"
 #include "entry_points.h"
 #include "kernels.h"
+#include "redirect.h"
 #include "scratch_tape.h"
 #include "streams.h"
 

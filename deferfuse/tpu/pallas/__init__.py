@@ -4,7 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from deferfuse.tpu import absent
+
 __all__ = ["get_pallas_mesh", "jax_op"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "verifier":
+        # `from ... import` would replace an `AttributeError` with an error of its own.
+        raise ImportError(absent.explanation("torch.tpu.pallas.verifier"))
+    raise AttributeError(f"module 'torch.tpu.pallas' has no attribute {name!r}")
 
 
 def jax_op(

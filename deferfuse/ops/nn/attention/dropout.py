@@ -59,6 +59,11 @@ def _dropout(seed: Array, probability: Array, shape: Sizes) -> Dropout:
     )
 
 
+def from_halves(low: Array, high: Array, probability: Array, shape: Sizes) -> Dropout:
+    """From a seed that has been kept in two integers."""
+    return _dropout(_unpacked(low, high), probability, shape)
+
+
 def _like(tensor: Tensor) -> Any:
     """On the meta device `empty_like` is Python, and would import SymPy."""
     return call_kernel(aten.empty_like.default, Key.CompositeExplicitAutograd, tensor)
@@ -129,14 +134,14 @@ def attention_with_dropout_backward(
     precision: str,
 ) -> list[Array]:
     probability, causal, *seed = others[-4:]
-    dropout = _dropout(_unpacked(*seed), probability, (*query.shape[:3], key.shape[2]))
+    dropout = from_halves(seed[0], seed[1], probability, (*query.shape[:3], key.shape[2]))
     call = describe((query, key, value), causal, mask, dropout, scale, precision)
     return forms.backward(call, Saved(output, log_total, gradient))
 
 
 @lowering(_FACTORS, shape_only={"scores"}, **_OPTIONS)
-def factors(scores: ArrayType, probability: Array, *seed: Array) -> Array:
-    return _dropout(_unpacked(*seed), probability, scores.shape).factors()
+def factors(scores: ArrayType, probability: Array, low: Array, high: Array) -> Array:
+    return from_halves(low, high, probability, scores.shape).factors()
 
 
 def _with_own_output(*arguments: Any, **keywords: Any) -> Any:

@@ -23,7 +23,9 @@ _MOST_PADDED_SCORES = 2**22
 
 def _skips_tiles(call: Attention) -> bool:
     """Or has too many scores in one head for the dense form."""
-    is_whole = isinstance(call.scoring, Masking) and call.scoring.lengths is None
+    is_whole = isinstance(call.scoring, Masking) and not (
+        call.scoring.lengths or call.scoring.spans
+    )
     return not is_whole or call.group * math.prod(call.lengths) > dense.MOST_SCORES
 
 

@@ -1,0 +1,11 @@
+"""Makes `cuda` mean the device, in a process that `deferfuse run` has started."""
+
+from deferfuse.integrations.cuda import functions, kernels, probes, strings
+
+
+def install(packages: list[str]) -> None:
+    """`packages` are told that there is CUDA, as the user's own code is."""
+    strings.install()
+    functions.install()
+    probes.install(packages)
+    kernels.install()
