@@ -35,13 +35,13 @@ import deferfuse
 from deferfuse.cache.tiers import tier2_root
 
 ROOT = Path(__file__).parent.parent.parent
-_OWN_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+OWN_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 @cache
 def can_isolate():
     try:
-        return subprocess.run([*_OWN_NETWORK, "true"], capture_output=True).returncode == 0
+        return subprocess.run([*OWN_NETWORK, "true"], capture_output=True).returncode == 0
     except OSError:
         return False
 
@@ -99,7 +99,7 @@ def torchrun(size, *arguments, seconds=1800, **variables):
         pytest.skip("torchrun needs a network namespace, so that it listens on loopback alone")
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={size}"]
     command += ["--master_addr=127.0.0.1", *map(str, arguments)]
-    [ended] = _finish([_start([*_OWN_NETWORK, *command], variables)], seconds)
+    [ended] = _finish([_start([*OWN_NETWORK, *command], variables)], seconds)
     return ended
 
 

@@ -16,7 +16,7 @@ pytestmark = [
 
 
 def run(*arguments):
-    return run_in(ranks._OWN_NETWORK, sys.executable, *arguments)
+    return run_in(ranks.OWN_NETWORK, sys.executable, *arguments)
 
 
 def test_actors():
