@@ -50,11 +50,11 @@ def _seconds(function: Callable[..., Any], operands: list[torch.Tensor], repeats
     return time.perf_counter() - start
 
 
-def _verdicts(size: int, rounds: int) -> Iterator[Verdict]:
+def compare(cases: dict[str, Case], rounds: int, **tolerances: float) -> Iterator[Verdict]:
     busy = []
-    for name, (function, on_host) in _cases(size).items():
+    for name, (function, on_host) in cases.items():
         on_device = [each.to("tpu") for each in on_host]
-        torch.testing.assert_close(function(*on_device).cpu(), function(*on_host))
+        torch.testing.assert_close(function(*on_device).cpu(), function(*on_host), **tolerances)
         times: list[list[float]] = [[], []]
         for _ in range(rounds):
             for taken, operands in zip(times, (on_host, on_device), strict=True):
@@ -75,7 +75,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.tpu.eager_mode = torch.tpu.EagerMode.DEFER_AND_FUSE
-    print(report.verdict_table(list(_verdicts(options.rows * 1024, options.rounds))))
+    print(report.verdict_table(list(compare(_cases(options.rows * 1024), options.rounds))))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ _VISITOR = "deferfuse_keep_denormals"
 
 
 def keep(shim: Any) -> None:
-    """It comes before the device opens a client, but the user's own JAX code may have opened one."""
+    """The device has no client yet, but the user's own JAX code may have opened one."""
     shim.keep_denormals(LIBRARY)
     if any(each.platform == "cpu" for each in open_clients()):
         jax.ffi.register_ffi_target(_VISITOR, shim.denormals_visitor, platform="cpu")

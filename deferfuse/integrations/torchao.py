@@ -1,4 +1,4 @@
-"""Gives torchao's int4 weights the format whose product is PyTorch's own op, which the device has."""
+"""Gives torchao's int4 weights the format whose product the device has."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -18,7 +18,11 @@ describe(
     *(aten.sparse_coo_tensor, aten._validate_sparse_coo_tensor_args, aten.max_pool1d),
     *(aten.choose_qparams_optimized, aten._rowwise_prune, aten._saturate_weight_to_fp16),
     *(aten._sobol_engine_draw, aten._sobol_engine_ff_, aten._sobol_engine_scramble_),
-    aten._sobol_engine_initialize_state_,
+    *(aten._sobol_engine_initialize_state_, aten._validate_sparse_compressed_tensor_args),
+    *(aten.fbgemm_pack_gemm_matrix_fp16, aten.fbgemm_pack_quantized_matrix),
+    *(aten.fbgemm_linear_fp16_weight, aten.fbgemm_linear_fp16_weight_fp32_activation),
+    *(aten.fbgemm_linear_int8_weight, aten.fbgemm_linear_int8_weight_fp32_activation),
+    aten.fbgemm_linear_quantize_weight,
     memory=Memory.ADDRESSED,
 )
 describe(

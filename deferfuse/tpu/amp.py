@@ -1,4 +1,4 @@
-"""`torch.tpu.amp`, as `torch.cuda.amp` has it. `autocast` gives bfloat16 unless a dtype is named."""
+"""`torch.tpu.amp`, as `torch.cuda.amp` has it, but with bfloat16 as the default dtype."""
 
 from collections.abc import Callable
 from functools import partial

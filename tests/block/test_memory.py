@@ -191,6 +191,19 @@ def test_the_values_of_a_sparse_tensor_stay_in_step():
     assert_same_in_a_block(program)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr])
+def test_those_of_a_compressed_tensor_do_too(layout):
+    blocks = (2, 2) if layout == torch.sparse_bsr else None
+    matrix = torch.eye(4).to_sparse(layout=layout, blocksize=blocks)
+
+    def program():
+        (copy := matrix.clone()).values().mul_(3)
+        return copy @ (torch.ones(4, 4) * 2)
+
+    assert_same_in_a_block(program)
+
+
 def test_a_large_shared_array_is_not_copied_for_each_op():
     table = torch.from_numpy(np.arange(2**22, dtype="f").reshape(-1, 4))
     with mock.patch.object(buffers, "borrow", wraps=buffers.borrow) as borrow:

@@ -76,6 +76,17 @@ def test_float8_with_scales_for_blocks(heights, by_recipe, is_plain):
         assert_gives(product, matrices + scales, (left @ right.T).float(), rtol=1e-5, atol=5e-5)
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.float8_e4m3fnuz])
+def test_every_value_of_float8_is_multiplied_exactly(dtype):
+    values, one = torch.arange(256).byte().view(dtype)[None], torch.ones(1, 1)
+
+    def product(*operands):
+        return torch._scaled_mm(*operands, out_dtype=torch.float32)
+
+    tensors = [one.to(dtype), values, one, one]
+    assert_gives(product, tensors, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_int8_weights():
     def program(device):
         weight = torch.randint(-128, 128, (8, 32), dtype=torch.int8).to(device)

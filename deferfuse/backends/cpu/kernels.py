@@ -4,7 +4,7 @@ from functools import partial
 
 from jax import lax
 
-from deferfuse.backends.cpu import attention, convolution_forms, convolutions, float8, lines, sums
+from deferfuse.backends.cpu import attention, convolution_forms, convolutions, lines, narrow, sums
 from deferfuse.compat.jax_internals import ragged_dot_general_p
 from deferfuse.numerics import groups
 from deferfuse.numerics.kernels import Build, Kernel, always
@@ -12,7 +12,7 @@ from deferfuse.numerics.kernels import Build, Kernel, always
 FORMS = [
     Kernel("convolve", convolution_forms.has_apart_windows, convolution_forms.by_patches),
     Kernel("convolve", convolution_forms.is_small, convolution_forms.by_unfolding),
-    Kernel("scaled_product", always, float8.product_of_widened),
+    Kernel("scaled_product", always, narrow.scaled_product),
     Kernel(lax.reduce_sum_p, always, sums.staged_sum),
     Kernel(ragged_dot_general_p, groups.is_grouped_product, groups.by_tiles),
 ]

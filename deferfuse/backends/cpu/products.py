@@ -52,6 +52,14 @@ def _source(value: Value, groups: Sequence[Sequence[int]]) -> tuple[Value, Seque
     return value, groups
 
 
+def _narrowest(value: Value, groups: Sequence[Sequence[int]]) -> tuple[Value, Any]:
+    """As `_source`, but back to a weight of int8, whose conversions lose nothing."""
+    found = earlier = _source(value, groups)
+    while _dtype(earlier[0]) and (conversion := _maker(earlier[0], "convert")):
+        earlier = _source(conversion.operands[0], earlier[1])
+    return earlier if str(earlier[0].type.element_type) == "i8" else found
+
+
 def _as_stack(value: Value, groups: Sequence[Sequence[int]], strided: bool) -> tuple[Value, Axes]:
     """Join the axes of two batches, the rows and the columns. Also give their order in memory."""
     value, groups = _source(value, groups)
@@ -153,20 +161,22 @@ class _Product:
 
     def _is_sum_along_weights(self) -> bool:
         """As a decoder's products are."""
-        _, (_, summed, columns) = _source(self.right, self.axes[1])
+        _, (_, summed, columns) = _narrowest(self.right, self.axes[1])
         is_along = max(summed) > max(columns, default=-1)
         return is_along and self.rows <= _FEW_ROWS and self.depth <= _LONGEST_SUM
 
     def _as_sum(self) -> Value:
         def spread(value: Value, groups: Sequence[Sequence[int]], axes: Axes, once: bool) -> Value:
-            value, groups = _source(value, groups)
+            value, groups = _narrowest(value, groups)
             order = mlir.dense_int_array([axis for each in groups for axis in each])
             value = hlo.transpose(value, order)
-            value = _widened(hlo.reshape(_typed(value, [sizes[axis] for axis in axes]), value))
+            value = hlo.reshape(_typed(value, [sizes[axis] for axis in axes]), value)
+            value = hlo.convert(ir.RankedTensorType.get(value.type.shape, wide), value)
             if once:
                 value = hlo.optimization_barrier([value])
             return hlo.broadcast_in_dim(_typed(value, sizes), value, mlir.dense_int_array(axes))
 
+        wide = ir.F64Type.get() if _dtype(self.left) == "float64" else ir.F32Type.get()
         # With the rows inside the columns, a weight is read from memory once.
         sizes = [self.batch, self.columns, self.rows, self.depth]
         batch, summed, columns = self.axes[1]

@@ -67,6 +67,7 @@ def _jagged_results(dense: Tensor, offsets: list[Tensor], total: int) -> Any:
 @lowering(
     aten._padded_dense_to_jagged_forward,
     shape_only={"total_L"},
+    accepts=lambda call: call["total_L"] is not None,
     shapes=Shapes.META,
     empty_results=_jagged_results,
     pads=True,

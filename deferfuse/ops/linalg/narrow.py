@@ -18,7 +18,7 @@ from deferfuse.ops.dtypes import FLOAT32, cast
 from deferfuse.ops.linalg.matmul import PLAIN_FACTORS, Factor, blended_product, matrix_product
 from deferfuse.ops.registry import Shapes, aten, lowering
 
-_OPTIONS: Any = {"shapes": Shapes.META, "pads": True, "rereads": True}
+PRODUCT: Any = {"shapes": Shapes.META, "pads": True, "rereads": True}
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 # As `torch.nn.functional.ScalingType` numbers them.
 _TENSOR, _ROW, _BLOCK_OF_A_ROW, _SQUARE_BLOCK = 0, 1, 4, 5
@@ -62,8 +62,8 @@ def _lower_widened(product: Any, sum_with_product: Any, rank: int) -> None:
         require(addend.dtype in (dtype, left.dtype), message)
         return _result(left, addend.expand(shape).shape, dtype, rest[2:])
 
-    lowering(product.dtype, empty_results=of_product, **_OPTIONS)(widened_product)
-    lowering(sum_with_product.dtype, empty_results=of_sum, special=PLAIN_FACTORS, **_OPTIONS)(
+    lowering(product.dtype, empty_results=of_product, **PRODUCT)(widened_product)
+    lowering(sum_with_product.dtype, empty_results=of_sum, special=PLAIN_FACTORS, **PRODUCT)(
         widened_sum
     )
 
@@ -152,7 +152,7 @@ def _scaled(left: Array, right: Array, first: Array, second: Array, bias: Array 
     return product if bias is None else product + cast(bias, FLOAT32).reshape(-1)
 
 
-@lowering(aten._scaled_mm, empty_results=_float8_results, **_OPTIONS)
+@lowering(aten._scaled_mm, empty_results=_float8_results, **PRODUCT)
 def float8_product(
     left: Array, right: Array, first: Array, second: Array, bias: Array | None, *options: Any
 ) -> Array:
@@ -187,7 +187,7 @@ def _recipe_results(left: Tensor, right: Tensor, *rest: Any) -> Any:
     return results
 
 
-@lowering(aten._scaled_mm_v2, empty_results=_recipe_results, **_OPTIONS)
+@lowering(aten._scaled_mm_v2, empty_results=_recipe_results, **PRODUCT)
 def float8_product_by_recipes(left: Array, right: Array, *rest: Any) -> Array:
     def by_block(scale: Array, recipe: int) -> Array:
         if recipe == _SQUARE_BLOCK:

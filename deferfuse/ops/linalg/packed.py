@@ -14,7 +14,7 @@ from torch import Tensor
 from deferfuse.numerics.sizes import fitted
 from deferfuse.ops.dtypes import FLOAT32, INT32, cast, widen
 from deferfuse.ops.linalg.matmul import final_product, matrix_product
-from deferfuse.ops.linalg.narrow import require
+from deferfuse.ops.linalg.narrow import PRODUCT, require
 from deferfuse.ops.registry import Shapes, aten, decomposition, describe, lowering
 
 _GROUP_SIZES = (32, 64, 128, 256)
@@ -24,13 +24,24 @@ _RUN, _LANES, _ROWS = 32, 4, 8
 _SHIFTS = np.arange(0, 32, 4, dtype=np.int32)
 
 
-@lowering(aten._weight_int8pack_mm, shapes=Shapes.COPIED, pads=True, rereads=True)
+def _int8_results(array: Tensor, weight: Tensor, scales: Tensor) -> list[Tensor]:
+    """The CPU's kernel cannot be tried, since it crashes on rows that are not aligned."""
+    require(array.dim() == 2 and array.is_floating_point(), "expect A to be a 2D tensor of floats")
+    require(weight.dim() == 2 and weight.dtype == torch.int8, "expect B to be a 2D int8 tensor")
+    require(weight.size(1) == array.size(1), f"expect B.size(1) == {array.size(1)}")
+    require(
+        scales.shape == (len(weight),), f"expect scales to be 1d tensor with size {len(weight)}"
+    )
+    return [array.new_empty(len(array), len(weight))]
+
+
+@lowering(aten._weight_int8pack_mm, empty_results=_int8_results, **PRODUCT)
 def int8_weight_product(array: Array, weight: Array, scales: Array, *, precision: str) -> Array:
     return matrix_product(array, cast(weight, array.dtype).T, precision=precision) * widen(scales)
 
 
 def _in_packed_order(rows: Array, runs: int) -> Array:
-    """The axes become (row, tile, lane, run, nibble). A run's order is (pair, lane, of the pair)."""
+    """The axes become (row, tile, lane, run, nibble). In a run the lanes take pairs in turn."""
     parts = rows.reshape(rows.shape[0], rows.shape[1] // (runs * _RUN), runs, 4, _LANES, 2)
     return lax.collapse(parts.transpose(0, 1, 4, 2, 5, 3), 4, 6)
 
@@ -71,13 +82,7 @@ def _int4_results(array: Tensor, weight: Tensor, group: int, scales: Tensor) -> 
     return _check_int4(array, depth, len(weight) * _ROWS, group, scales)
 
 
-@lowering(
-    aten._weight_int4pack_mm,
-    shapes=Shapes.META,
-    empty_results=_int4_results,
-    pads=True,
-    rereads=True,
-)
+@lowering(aten._weight_int4pack_mm, empty_results=_int4_results, **PRODUCT)
 def int4_weight_product(
     array: Array, weight: Array, group: int, scales: Array, *, precision: str
 ) -> Array:

@@ -254,7 +254,8 @@ inline guards::Storage* host_storage(const at::TensorBase& tensor) {
 
 // Sparse, nested and oneDNN tensors are made of others, which any op on them may touch.
 inline bool hides_storages(const at::Tensor& tensor) {
-  return tensor.defined() && (tensor.is_sparse() || tensor.is_sparse_csr() || tensor.is_nested() || tensor.is_mkldnn());
+  return tensor.defined() && (tensor.is_sparse() || tensor.unsafeGetTensorImpl()->is_sparse_compressed() ||
+                              tensor.is_nested() || tensor.is_mkldnn());
 }
 
 inline void settle_everything(bool raises) {
