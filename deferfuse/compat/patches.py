@@ -256,6 +256,9 @@ HAS_NCCL = _for_scripts("torch.distributed:is_nccl_available", None, _A_PROBE)
 KERNEL_KEYS = _for_scripts(
     "torch._C:_dispatch_key_for_device", None, "It would register a CUDA kernel for the device."
 )
+ATTENTION_BACKENDS = _for_scripts(
+    "torch.nn.attention:_sdpa_kernel", "backends", "A script may allow only a kernel of CUDA's."
+)
 _NEEDS_CUDA = "It needs real CUDA, and its own error would not say what to do."
 CUDA_START = _for_scripts("torch.cuda:_lazy_init", "", _NEEDS_CUDA)
 EXTENSIONS = _for_scripts("torch.utils.cpp_extension:_jit_compile", "name, sources", _NEEDS_CUDA)
@@ -265,6 +268,14 @@ TRITON_LAUNCH = Patch(
     _NEEDS_CUDA,
     When.RUN,
     "triton>=3",
+)
+
+PIPELINES, HAS_TF32 = (
+    Patch(f"transformers.{target}", parameters, reason, When.RUN, "transformers>=5.17")
+    for target, parameters, reason in (
+        ("pipelines.base:Pipeline.__init__", "self, model", "It would stay on the CPU."),
+        ("training_args:is_torch_tf32_available", "", "It would refuse `tf32=True`."),
+    )
 )
 
 # Blocks

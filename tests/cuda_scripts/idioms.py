@@ -9,6 +9,7 @@ import zipfile
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def is_ours(*tensors):
@@ -95,6 +96,8 @@ def check_checkpoints():
     for stream, place in [(on_gpu, None), *((plain, each) for each in places)]:
         loaded = torch.load(io.BytesIO(stream.getvalue()), map_location=place)
         assert is_ours(loaded) and loaded.tolist() == [1, 1]
+    torch.save({"kind": loaded.device.type}, "settings.pt")
+    assert repr(torch.load("settings.pt")) == "{'kind': 'cuda'}"
     save_file({"x": loaded}, "x.safetensors")
     assert is_ours(
         load_file("x.safetensors", device="cuda")["x"], pickle.loads(pickle.dumps(loaded))
@@ -124,6 +127,13 @@ def check_libraries_hear_of_no_cuda():
 
     double.register_kernel("cuda")(lambda x: pytest.fail("a CUDA kernel ran"))
     assert double(torch.ones(1).cuda()).item() == 2
+
+
+def check_a_choice_of_attention_kernel():
+    x = torch.ones(1, 2, 4, 8).cuda()
+    for backend in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
+            assert nn.functional.scaled_dot_product_attention(x, x, x).mean().item() == 1
 
 
 def check_what_needs_real_cuda():

@@ -1,4 +1,4 @@
-"""Data-parallel training as it is written for NCCL: under torchrun, or by spawning its own ranks."""
+"""Data-parallel training as it is written for NCCL: under torchrun, or spawning its ranks."""
 
 import os
 import sys

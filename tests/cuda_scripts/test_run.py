@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -73,9 +74,33 @@ def test_bad_input(capsys):
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_a_triton_kernel_is_refused_at_its_line(tmp_path):
     (script := tmp_path / "kernel.py").write_text(
-        "import torch, triton\n@triton.jit\ndef nothing(x): pass\nnothing[(1,)](torch.ones(1).cuda())"
+        "import torch, triton\n@triton.jit\ndef idle(x): pass\nidle[(1,)](torch.ones(1).cuda())"
     )
     assert "A Triton kernel at kernel.py:4 needs real CUDA" in run(script).stderr
+
+
+@pytest.mark.smoke
+def test_hugging_face_uses_the_device_and_picks_no_kernel(tmp_path):
+    code = """
+        import torch, transformers
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = transformers.ViTModel(transformers.ViTConfig(**sizes))
+        for device in (None, 0, -1):
+            made = transformers.ImageFeatureExtractionPipeline(model.cpu(), device=device)
+            print(made.model.device)
+        print(transformers.TrainingArguments("out", tf32=True, fp16=True).device)
+        print(transformers.utils.is_torch_cuda_available(), torch.cuda.is_available())
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(code))
+    ended = run("train.py", cwd=tmp_path)
+    assert ended.stdout.replace(":0", "").split() == [
+        "tpu",
+        "tpu",
+        "cpu",
+        "tpu",
+        "False",
+        "True",
+    ], ended.stderr
 
 
 @pytest.mark.smoke

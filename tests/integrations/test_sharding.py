@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import deferfuse
 from tests.distributed import ranks
@@ -86,8 +87,6 @@ def main(way, folder):
     ],
 )
 def test_two_ranks_save_and_resume(way, tmp_path):
-    from safetensors.torch import load_file
-
     module = "tests.integrations.test_sharding"
     ended = ranks.torchrun(2, "-m", module, way, tmp_path, TORCH_TPU_DEFER_AND_FUSE=1)
     assert ended.code == 0, ended.output
@@ -101,6 +100,21 @@ def test_two_ranks_save_and_resume(way, tmp_path):
             load_file(tmp_path / each / "model.safetensors") for each in ("final", "cpu/final")
         )
         torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+
+
+@pytest.mark.long
+def test_the_example_loads_its_weights_on_one_rank(tmp_path):
+    tiny_llama()[0].save_pretrained(tmp_path)
+    script = ranks.ROOT / "examples/distributed/finetune_fsdp.py"
+    ended = ranks.torchrun(
+        2, script, "--model", tmp_path, "--length=8", "--output", tmp_path / "out"
+    )
+    assert ended.code == 0 and "FallbackWarning" not in ended.output, ended.output
+    before, after = (
+        load_file(tmp_path / each / "model.safetensors") for each in (".", "out/checkpoint-2")
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=2e-4)  # two steps of 5e-5
+    assert not torch.equal(after["lm_head.weight"], before["lm_head.weight"])
 
 
 ALONE = "with_the_trainer(folder, use_cpu=True, per_device_train_batch_size=4)"

@@ -1,6 +1,6 @@
 """Makes `cuda` mean the device, in a process that `deferfuse run` has started."""
 
-from deferfuse.integrations.cuda import functions, kernels, probes, strings
+from deferfuse.integrations.cuda import functions, kernels, probes, strings, transformers
 
 
 def install(packages: list[str]) -> None:
@@ -9,3 +9,4 @@ def install(packages: list[str]) -> None:
     functions.install()
     probes.install(packages)
     kernels.install()
+    transformers.install()

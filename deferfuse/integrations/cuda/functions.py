@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -79,7 +80,11 @@ def _stand_in(name: str, original: Any) -> Any:
         return original
     refusal = absent.refusal(f"torch.cuda.{name}")
     # Libraries derive from the classes, and name them in annotations.
-    return type(name, (), {"__new__": refusal}) if inspect.isclass(original) else refusal
+    return (
+        type(name, (), {"__new__": refusal})
+        if inspect.isclass(original)
+        else wraps(original)(refusal)
+    )
 
 
 def install() -> None:

@@ -1,8 +1,10 @@
-"""What needs real CUDA gets an error that names its line, and the way out."""
+"""CUDA's own kernels. One that the device lacks gets an error with its line, and the way out."""
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
+
+from torch.nn.attention import SDPBackend
 
 from deferfuse.compat import patches
 from deferfuse.compat.imports import when_imported
@@ -23,12 +25,23 @@ def _build(original: Callable[..., Any], name: str, sources: Any, *rest: Any, **
     return original(name, sources, *rest, **more)
 
 
+def _choose_attention(original: Callable[..., None], backends: Any, *rest: Any) -> None:
+    """Any of CUDA's fused kernels stands for the device's, which needs the plain form beside it."""
+    chosen = list(backends)
+    if any(each != SDPBackend.MATH for each in chosen):
+        chosen += [
+            each for each in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH) if each not in chosen
+        ]
+    original(chosen, *rest)
+
+
 def _adapt_triton(module: ModuleType) -> None:
     patches.TRITON_LAUNCH.wrap(lambda *_: _refuse("A Triton kernel"), module)
 
 
 def install() -> None:
     patches.CUDA_START.wrap(lambda *_: _refuse("The call"))
+    patches.ATTENTION_BACKENDS.wrap(_choose_attention)
     when_imported(
         {
             patches.TRITON_LAUNCH.module: _adapt_triton,

@@ -3,6 +3,7 @@
 A script asks in order to choose a device. A library also asks in order to choose a CUDA kernel.
 """
 
+import codecs
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -31,6 +32,10 @@ class _EitherType(str):
 
     def __hash__(self) -> int:
         return hash("cuda")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain text, by the one function that gives it and that `torch.load` allows."""
+        return codecs.encode, (codecs.encode("cuda", "rot13"), "rot13")
 
 
 def _is_script(frame: FrameType) -> bool:

@@ -41,7 +41,7 @@ def int8_weight_product(array: Array, weight: Array, scales: Array, *, precision
 
 
 def _in_packed_order(rows: Array, runs: int) -> Array:
-    """The axes become (row, tile, lane, run, nibble). In a run the lanes take pairs in turn."""
+    """The axes become (row, tile, lane, run, nibble). The lanes take pairs in turn."""
     parts = rows.reshape(rows.shape[0], rows.shape[1] // (runs * _RUN), runs, 4, _LANES, 2)
     return lax.collapse(parts.transpose(0, 1, 4, 2, 5, 3), 4, 6)
 
