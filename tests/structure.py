@@ -16,6 +16,7 @@ MAY_COMPARE_PLATFORMS = ("backends", "compat", "config")
 NAME_NO_PLATFORM = ("ops", "numerics")
 # Documented parts of Python, despite the underscore.
 PUBLIC_IN_PYTHON = {"_replace", "_asdict", "_fields", "_exit", "_getframe"}
+ENTRY_POINTS = "_deferfuse_autoload"  # the project's own
 
 
 def modules_in(package):
@@ -54,7 +55,8 @@ def circles(modules):
 
 
 def _is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in PUBLIC_IN_PYTHON
+    is_public = name.endswith("__") or name in (*PUBLIC_IN_PYTHON, ENTRY_POINTS)
+    return name.startswith("_") and not is_public
 
 
 def private_names(modules):

@@ -53,6 +53,17 @@ TORCH_TPU = {
     **{name: [] for name in ("init", "empty_cache", "seed", "seed_all", "get_rng_state_all")},
     "set_rng_state_all": ["new_states"],
     "is_bf16_supported": ["including_emulation"],
+    **dict.fromkeys(["amp", "nvtx", "has_half", "OutOfMemoryError", "TpuLayout", "TpuVersion"]),
+    **{name: ["device"] for name in ("get_device_capability", "device_memory_used")},
+    **{name: ["device"] for name in ("memory_cached", "max_memory_cached")},
+    **{name: ["device"] for name in ("reset_max_memory_allocated", "reset_max_memory_cached")},
+    **{name: [] for name in ("ipc_collect", "is_current_stream_capturing", "is_tf32_supported")},
+    "memory_stats_as_nested_dict": ["device"],
+    "memory_summary": ["device", "abbreviated"],
+    "can_device_access_peer": ["device", "peer_device"],
+    "make_graphed_callables": None,
+    "LayoutContext": ["layout"],
+    "get_device_layout_if_materialized": ["tensor"],
 }
 
 

@@ -239,6 +239,9 @@ _BY_TEXT = "It compares the device's name as text."
 AUTOCAST = _for_scripts("torch:autocast.__init__", "self, device_type, dtype", _BY_TEXT)
 SCALER = _for_scripts("torch.amp:GradScaler.__init__", "self, device", _BY_TEXT)
 BACKEND_NAMES = _for_scripts("torch.distributed:Backend.__new__", "cls, name", _BY_TEXT)
+GROUP_START = _for_scripts(
+    "torch.distributed:init_process_group", "backend", "It refuses a `device_id` other than 0."
+)
 TENSOR_TYPES = _for_scripts("torch:Tensor.type", None, _BY_TEXT)
 DEFAULT_TENSOR_TYPE = _for_scripts("torch:set_default_tensor_type", "t", _BY_TEXT)
 _OF_CUDA = "It means CUDA without naming it."

@@ -13,7 +13,7 @@ from torch import Tensor
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
-_aten: Any = torch.ops.aten
+aten: Any = torch.ops.aten
 _fbgemm: Any = torch.ops.fbgemm
 _KERNELS: list[Callable[..., Any]] = []
 _library = torch.library.Library("fbgemm", "IMPL")
@@ -108,17 +108,17 @@ def permute_1D_sparse_data(order: Tensor, lengths: Tensor, values: Tensor, *rest
 
 @_kernel
 def jagged_to_padded_dense_forward(*arguments: Any) -> Any:
-    return _aten._jagged_to_padded_dense_forward(*arguments)
+    return aten._jagged_to_padded_dense_forward(*arguments)
 
 
 @_kernel
 def jagged_to_padded_dense_backward(*arguments: Any) -> Any:
-    return _aten._padded_dense_to_jagged_forward(*arguments)
+    return aten._padded_dense_to_jagged_forward(*arguments)
 
 
 @_kernel
 def dense_to_jagged_forward(*arguments: Any) -> Any:
-    return _aten._padded_dense_to_jagged_forward(*arguments)
+    return aten._padded_dense_to_jagged_forward(*arguments)
 
 
 @_kernel

@@ -19,7 +19,6 @@ from deferfuse.ops.dtypes import TO_TORCH
 from deferfuse.ops.registry import OpSpec
 from deferfuse.ops.tracing import has_flags
 
-_CPU = torch.device("cpu")
 _NUMBER_TYPES: dict[str, Callable[[Any], Any]] = {"int": int, "SymInt": int, "float": float}
 # A step has only the shapes of some arguments. Of those, ATen reads all but these.
 _UNREAD = frozenset({"self", "bias"})
@@ -76,7 +75,7 @@ def is_interpreted(plan: Plan) -> bool:
 def _flat(array: np.ndarray) -> torch.Tensor:
     """The same memory, even if NumPy takes it to be read-only."""
     if not array.size:
-        return torch.empty(0, dtype=TO_TORCH[array.dtype], device=_CPU)
+        return torch.empty(0, dtype=TO_TORCH[array.dtype], device="cpu")
     memory = buffers.array_at(array, array.ctypes.data, ArrayType((array.nbytes,), np.dtype("u1")))
     return torch.from_numpy(memory).view(TO_TORCH[array.dtype])
 
@@ -97,7 +96,7 @@ class _Run:
     def whole(self, storage: int) -> torch.Tensor:
         if storage not in self.tensors:
             kind = self._plan.storages[storage]
-            self.tensors[storage] = torch.zeros(kind.size, dtype=TO_TORCH[kind.dtype], device=_CPU)
+            self.tensors[storage] = torch.zeros(kind.size, dtype=TO_TORCH[kind.dtype], device="cpu")
             self.owns.add(storage)
         return self.tensors[storage]
 
@@ -126,7 +125,7 @@ class _Run:
             case Constant(data, ArrayType(shape, dtype)):
                 array = np.frombuffer(data, dtype).reshape(shape)
             case ArrayType(shape, dtype):
-                return torch.empty(shape, dtype=TO_TORCH[dtype], device=_CPU)
+                return torch.empty(shape, dtype=TO_TORCH[dtype], device="cpu")
             case _:
                 return TO_TORCH[value] if isinstance(value, np.dtype) else value
         if kind == "Tensor":
@@ -159,7 +158,7 @@ class _Run:
                 each for each in step.arguments if isinstance(each, View | Number | Constant)
             ]
             results = [self._argument(each, "Tensor").clone() for each in sources]
-            results.append(torch.zeros((), device=_CPU))
+            results.append(torch.zeros((), device="cpu"))
         else:
             for view in views if spec.mutates or schema_of(step.op).is_mutable else ():
                 self._own(view.storage)

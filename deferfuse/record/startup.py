@@ -46,7 +46,7 @@ def undisturbed() -> Iterator[None]:
     handlers = {number: each for number, each in handlers.items() if callable(each)}
     held: dict[int, Any] = {}  # the frame that each signal came in
     with ExitStack() as restoring:
-        restoring.callback(lambda: [signal.raise_signal(number) for number in held])
+        restoring.callback(lambda: [*map(signal.raise_signal, held)])
         for number, handler in handlers.items():
             restoring.callback(signal.signal, number, handler)
             signal.signal(number, held.__setitem__)
@@ -92,7 +92,7 @@ def _open() -> None:
     if native.shim is not None:
         xla_denormals.keep(native.shim)
     client.device()
-    _announce(client.backend().name)
+    _announce(client.backend().name, client.backend() is client.TPU)
     ops.load()
     if client.backend().rounds_products:
         context.report_medium_as_default()
@@ -104,10 +104,10 @@ def _open() -> None:
     runtime.start(on_failure=_forget_origins)
 
 
-def _announce(platform: str) -> None:
+def _announce(platform: str, is_expected: bool) -> None:
     is_strict = modes.current_mode() is modes.EagerMode.DEFER_NEVER
     advice = _TO_FUSE if is_strict and is_in_library() else ""
-    if advice or platform != "tpu":
+    if advice or not is_expected:
         text = "deferfuse: the tpu device runs on the %s platform in this process.%s"
         logging.getLogger("deferfuse").warning(text, platform, advice)
 

@@ -24,6 +24,8 @@ def test_the_target_is_there_and_takes_what_it_took(patch):
     assert wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
     if patch.name in MAY_BE_ABSENT and torch.__version__ < "2.12":
         return
+    if patch is patches.GRAPHS and not hasattr(torch.accelerator, "Graph"):
+        pytest.skip("this torch has no such class")
     if patch is patches.GROUP_TIMEOUT:
         importlib.import_module(patches.TITAN_BACKEND.module)  # its adapter supplies the name
     target = patch.current()
@@ -42,7 +44,7 @@ def test_a_program_that_uses_nothing_of_ours_gets_only_the_early_patches():
         from deferfuse.compat import patches
 
         def wrapped():
-            rows = (each for each in patches.TABLE if each.when is not patches.When.LIBRARY)
+            rows = (each for each in patches.TABLE if each.when.name not in ('LIBRARY', 'RUN'))
             rows = (each for each in rows if each is not patches.CHUNKED_LOSS)
             codes = ((each, each.current().__code__) for each in rows if each.parameters)
             return {each.when.name for each, code in codes if code.co_filename == patches.__file__}

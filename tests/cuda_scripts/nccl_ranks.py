@@ -11,7 +11,7 @@ from torch import nn
 def train(rank, /, **meeting):
     assert dist.is_nccl_available()
     torch.cuda.set_device(rank)
-    dist.init_process_group(backend="nccl", **meeting)
+    dist.init_process_group(backend="nccl", device_id=torch.device("cuda", rank), **meeting)
     torch.manual_seed(0)
     model, rows = nn.Linear(4, 2), torch.randn(2, 8, 4)
     (expected,) = torch.autograd.grad(model(rows).square().mean(), model.weight)

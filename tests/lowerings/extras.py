@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 import deferfuse
 from deferfuse.ops.assertions import ASSERTION, PROVIDED
@@ -93,6 +94,32 @@ def _float8_product(dtype):
     return torch._scaled_mm(left, right.T, scale, scale, out_dtype=dtype)
 
 
+def _float8_by_recipes(dtype):
+    left, right = (_new(torch.float8_e4m3fn, 128, 256) for _ in range(2))
+    scale = _new(torch.float32, 128, 2), functional.ScalingType.BlockWise1x128
+    return functional.scaled_mm(left, right.T, *scale, *scale, output_dtype=dtype)
+
+
+def _int4_product(array, scales):
+    weight = aten._convert_weight_to_int4pack(_new(torch.uint8, 8, 32), 2)
+    return aten._weight_int4pack_mm(array, weight, 32, scales)
+
+
+def _varlen(*tensors):
+    offsets = torch.tensor([0, 9, 256], dtype=torch.int32).to("tpu")
+    return varlen_attn(*tensors, offsets, offsets, 247, 247)
+
+
+def _padded_and_back(values):
+    padded = aten._jagged_to_padded_dense_forward(values, [_indices(3)], [4])
+    return aten._padded_dense_to_jagged_forward(padded, [_indices(3)], 6)
+
+
+def _compressed_and_back(dtype):
+    offsets = aten._convert_indices_from_coo_to_csr(_new(dtype, 5), 4, out_int32=True)
+    return aten._convert_indices_from_csr_to_coo(offsets, _new(torch.int32, 5), out_int32=True)
+
+
 def _filled_in_a_block(dtype):
     prototype = torch.ones(8, dtype=dtype)
     with deferfuse.defer_and_fuse():
@@ -145,6 +172,13 @@ EXTRAS = {
         _MATRIX,
     ),
     "float8_product": _float8_product,
+    "float8_by_recipes": _float8_by_recipes,
+    "int4_weights": _forward(_int4_product, (6, 64), (2, 8, 2)),
+    "jagged": _forward(_padded_and_back, _MATRIX),
+    "sparse_indices": _compressed_and_back,
+    "varlen_attention": _both_ways(_varlen, *[(256, 2, 64)] * 3),
+    "widened_product": _forward(lambda x: torch.mm(x, x.T, torch.float32), _MATRIX),
+    "widened_sum": _forward(lambda x: torch.addmm(x, x, x, torch.float32), (8, 8)),
     "foreach_norm": _forward(lambda x: torch._foreach_norm([x]), _MATRIX),
     "foreach_powsum": _forward(lambda x: torch._foreach_powsum([x]), _MATRIX),
     "fused_adagrad": _optimizer("adagrad", 3, lr_decay=0.1, eps=1e-8),

@@ -129,19 +129,3 @@ def test_a_random_fallback_draws_from_the_devices_generator(fused):
     torch.manual_seed(0)
     assert torch.equal(op(ramp("tpu")).cpu(), first)
     assert not torch.equal(first, second)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        torch.Tensor.to_sparse,
-        torch.Tensor.to_sparse_csr,
-        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
-        lambda x: torch.zeros(3, layout=torch.sparse_coo, device=x.device).cos(),
-        lambda x: torch.eye(2).to_sparse().to(x.device) * x[0, :2],
-    ],
-)
-@pytest.mark.filterwarnings("ignore")
-def test_other_layouts_are_not_supported(call):
-    with pytest.raises(NotImplementedError, match="not supported"):
-        call(ramp("tpu"))

@@ -145,8 +145,9 @@ def test_mixing_devices_is_refused(mode):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.eye(2).to_sparse().to("tpu").softmax(0),
-        lambda: on_device(2, 2).to_sparse(),
+        lambda: torch.nested.as_nested_tensor(
+            [on_device(n).requires_grad_() for n in (2, 3)]
+        ).sin(),
         lambda: torch.quantize_per_tensor(on_device(2), 0.1, 0, torch.qint8),
     ],
 )

@@ -116,6 +116,13 @@ def test_any_other_op_falls_back(name):
     assert_close(result.cpu().to_dense(), OTHERS[name](matrix).to_dense())
 
 
+@pytest.mark.filterwarnings("ignore::deferfuse.FallbackWarning")
+def test_a_fallback_has_its_gradient():
+    matrix, dense = holes(6, 5).to_sparse_csr(), torch.randn(5, 3, requires_grad=True)
+    results = [torch.sparse.mm(matrix.to(each), dense.to(each), "amax") for each in ("tpu", "cpu")]
+    assert_close(*(torch.autograd.grad(each.sum(), dense) for each in results))
+
+
 def test_bad_arguments_raise_at_the_call():
     matrix = holes(6, 5).to_sparse()
     for dense in (torch.ones(4, 3), torch.ones(5, 3).double()):

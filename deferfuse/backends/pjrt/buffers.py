@@ -150,5 +150,6 @@ def layout_of(buffer: Buffer) -> tuple[list[int], list[list[int]]]:
     """Its axes from the innermost, and its tiles. A part of a pack lies in the plain order."""
     if not isinstance(buffer, jax.Array):
         return list(reversed(range(len(buffer.shape)))), []
-    layout: Any = buffer.format.layout
+    array: Any = buffer
+    layout = array.format.layout
     return list(reversed(layout.major_to_minor)), [*map(list, layout.tiling or ())]

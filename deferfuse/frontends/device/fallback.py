@@ -134,7 +134,9 @@ def run_on_copies(operator: Operator, values: Values) -> Any:
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{DEVICE} and {stranger}!"
         )
-    mirrors = {id(each): each.cpu() for each in tensors if each.device == DEVICE}
+    # A kernel may make what its backward pass reads only if a tensor requires gradients.
+    own = (each for each in tensors if each.device == DEVICE)
+    mirrors = {id(each): each.cpu().requires_grad_(each.requires_grad) for each in own}
     return _run(
         operator, values, "it has no kernel for this sparse tensor", mirrors, _replace_contents
     )

@@ -25,7 +25,7 @@ _LEFT_ALONE = {
 
 def _device(device: Any) -> Any:
     if device is None or isinstance(device, int):
-        return torch.device(DEVICE_NAME, None if device is None or device < 0 else device)
+        return torch.device(DEVICE_NAME, max(device or 0, 0))
     if torch.device(device).type != DEVICE_NAME:
         raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")
     return device

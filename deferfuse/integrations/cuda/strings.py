@@ -42,6 +42,14 @@ def _backend(original: Callable[..., str], cls: type, name: Any) -> str:
     return original(cls, name)
 
 
+def _start_group(
+    original: Callable[..., None], *arguments: Any, device_id: Any = None, **options: Any
+) -> None:
+    if device_id is not None:
+        torch.cuda.set_device(device_id)
+    original(*arguments, **options)
+
+
 def _restore(storage: Any, location: str) -> Any:
     if _renamed(location) == location:
         return None
@@ -58,4 +66,5 @@ def install() -> None:
     torch.serialization.register_package(_BEFORE_CUDAS_OWN, lambda storage: None, _restore)
     if torch.distributed.is_available():
         patches.BACKEND_NAMES.wrap(_backend)
+        patches.GROUP_START.wrap(_start_group)
         patches.MESH.wrap(_with_device)

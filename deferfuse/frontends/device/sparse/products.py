@@ -138,7 +138,7 @@ def _to_dense(tensor: Tensor, dtype: torch.dtype | None = None, masked: bool | N
 
 
 def scaled(op: Callable[..., Tensor], tensor: Tensor, factor: Any) -> Any:
-    if op is torch.mul and _is_dense(tensor):
+    if op is torch.mul and (not isinstance(tensor, Tensor) or _is_dense(tensor)):
         tensor, factor = factor, tensor
     is_number = not isinstance(factor, Tensor) or (_is_dense(factor) and not factor.ndim)
     if not (is_number and isinstance(tensor, Tensor) and is_listed(tensor)):
