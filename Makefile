@@ -103,8 +103,9 @@ versions: .venv-oldest/.ready .venv-newest/.ready
 
 # These libraries pin releases that conflict with each other's, or with those of the extras.
 venv-titan venv-ray venv-vllm venv-sglang: venv-%: .venv-%/.ready
-PIP = $(@D)/bin/python -m pip install --quiet --no-compile
+PIP = $(@D)/bin/python -m pip install --quiet
 ON_THE_DEVICE = torch==2.13.0 jax==0.10.2 jaxlib==0.10.2 pytest pytest-xdist
+FOR_TESTS = peft "lm_eval[api]"
 REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-packages/$(1)-[0-9]*/METADATA
 
 .venv-titan/.ready: pyproject.toml
@@ -122,7 +123,7 @@ REQUIREMENTS_OF = sed -n '/extra ==/d; s/^Requires-Dist: //p' $(@D)/lib/*/site-p
 	$(PYTHON) -m venv $(@D)
 	$(PIP) --no-deps --only-binary :all: vllm==0.32.0
 	$(call REQUIREMENTS_OF,vllm) | sed '/^numba/,$$d' > $(@D)/requirements.txt
-	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable ".[ray]" --requirement $(@D)/requirements.txt
+	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable ".[ray]" $(FOR_TESTS) --requirement $(@D)/requirements.txt
 	touch $@
 
 # SGLang's other requirements are for CUDA, or for a later torch.
@@ -132,7 +133,7 @@ NOT_FOR_SGLANG := $(NOT_FOR_SGLANG)|decord|modelscope|py-spy|outlines|av=|datase
 	$(PYTHON) -m venv $(@D)
 	$(PIP) --no-deps --only-binary :all: sglang==1.0.1 torchvision==0.28.0
 	$(call REQUIREMENTS_OF,sglang) | grep -Ev '^($(NOT_FOR_SGLANG))' > $(@D)/requirements.txt
-	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable . dill --requirement $(@D)/requirements.txt
+	$(PIP) --no-warn-conflicts $(ON_THE_DEVICE) --editable . dill $(FOR_TESTS) --requirement $(@D)/requirements.txt
 	touch $@
 
 # torchvision does not load beside the CPU build of torch that `.venv` may have.

@@ -87,6 +87,10 @@ class Backend:
         listed = importlib.import_module(f"{__package__}.{self.name}.kernels")
         return list(listed.kernels_for(build))
 
+    def cached_token(self, heads: int, features: int, dtype: np.dtype) -> tuple[int, ...]:
+        """The shape of a token's keys and values in a paged cache that its kernels can read."""
+        return 2 * heads, features
+
     def options_for(self, module: Any) -> Options:
         """What a lowered module adds to the options, unless the user has chosen otherwise."""
         return {}

@@ -419,20 +419,47 @@ TRAINER_CALLBACKS = Patch(
     When.LIBRARY,
     "transformers>=5.17",
 )
-VLLM_BATCHES = Patch(
-    "vllm.engine.arg_utils:EngineArgs.get_batch_defaults",
+
+
+def _in_vllm(target: str, parameters: str | None, reason: str) -> Patch:
+    return Patch(f"vllm.{target}", parameters, reason, When.LIBRARY, "vllm>=0.32,<0.33")
+
+
+VLLM_BATCHES = _in_vllm(
+    "engine.arg_utils:EngineArgs.get_batch_defaults",
     "world_size",
     "Its sizes are for GPUs, and later nothing tells them from the user's own.",
-    When.LIBRARY,
-    "vllm>=0.32,<0.33",
 )
-VLLM_ROUTER = Patch(
-    "vllm.model_executor.layers.fused_moe.router.fused_topk_router:fused_topk",
+VLLM_OPTIONS = _in_vllm(
+    "engine.arg_utils:EngineArgs._check_feature_supported",
+    "self",
+    "A platform is shown only what became of the options.",
+)
+VLLM_ROUTER = _in_vllm(
+    "model_executor.layers.fused_moe.router.fused_topk_router:fused_topk",
     "hidden_states, gating_output, topk, renormalize, indices_type, scoring_func",
     "It calls a CUDA kernel, and a platform has no way to give another.",
-    When.LIBRARY,
-    "vllm>=0.32,<0.33",
 )
+VLLM_KERNELS = [
+    _in_vllm(f"model_executor.{target}", None, "It refuses a platform that has no kernels listed.")
+    for target in (
+        "kernels.linear:choose_scaled_mm_linear_kernel",
+        "layers.quantization.compressed_tensors.schemes.compressed_tensors_wNa16"
+        ":choose_mp_linear_kernel",
+    )
+]
+_QUANTIZED_LINEAR = (
+    "layers.quantization.fp8:Fp8LinearMethod",
+    "layers.quantization.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod",
+)
+_REARRANGES, _MULTIPLIES = "It rearranges weights by CUDA's kernels.", "It calls a CUDA kernel."
+VLLM_QUANTIZED = [
+    (
+        _in_vllm(f"model_executor.{each}.process_weights_after_loading", "self, layer", _REARRANGES),
+        _in_vllm(f"model_executor.{each}.apply", "self, layer, x, bias", _MULTIPLIES),
+    )
+    for each in _QUANTIZED_LINEAR
+]
 
 
 def _in_sglang(target: str, parameters: str | None, reason: str) -> Patch:
@@ -464,6 +491,37 @@ SGLANG_REQUESTS = _in_sglang(
     "self, obj",
     "A platform has no other way to refuse a request.",
 )
+SGLANG_OPTIONS = _in_sglang(
+    "arg_groups.pipeline:run_resolution_pipeline",
+    "server_args",
+    "A platform is shown the options only after other rules have changed them.",
+)
+SGLANG_GRAMMARS = _in_sglang(
+    "managers.schedule_batch:ScheduleBatch.grammar_needs_sync",
+    "self",
+    "It counts on sampling apart from the model, when the grammar has had the last token.",
+)
+SGLANG_NGRAM_OPTIONS = _in_sglang(
+    "arg_groups.speculative_hook:_handle_ngram", "server_args", "It refuses other devices."
+)
+SGLANG_NGRAM_WORKER = _in_sglang(
+    "speculative.spec_info:SpeculativeAlgorithm.create_worker",
+    "self, server_args",
+    "Its worker for n-grams verifies trees of drafts, by CUDA's kernels.",
+)
+SGLANG_CAPABILITY = _in_sglang(
+    "layers.quantization.compressed_tensors.compressed_tensors"
+    ":CompressedTensorsConfig._check_scheme_supported",
+    "self, min_capability",
+    "It asks CUDA.",
+)
+SGLANG_QUANTIZED = [
+    (
+        _in_sglang(f"{each}.process_weights_after_loading", "self, layer", _REARRANGES),
+        _in_sglang(f"{each}.apply", "self, layer, x, bias", _MULTIPLIES),
+    )
+    for each in _QUANTIZED_LINEAR
+]
 SGLANG_PROCESS = _in_sglang(
     "managers.scheduler:Scheduler.__init__",
     "self",

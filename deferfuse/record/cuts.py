@@ -50,6 +50,7 @@ class CutPolicy:
         # `zero_grad()`, whose memory the guess should not come on top of, or a stopwatch's sync.
         self._guesses_at_upload = self._has_uploaded = self._has_paused = False
         self.fuses_collectives = False
+        self.trusts_indices = False  # its ops are recorded without their checks
         self.after_strict_op = partial(runtime.submit, self._take, self.inbox, Reason.STRICT)
         # The line of the first check that is left to the device, unless a read has waited for it.
         self._open_check: str | None = None

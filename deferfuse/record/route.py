@@ -110,7 +110,8 @@ def decide_checks(
     """None if the host knows that any such call's checks pass. Otherwise the id to record, and the
     user's line for each check that is left to the device."""
     try:
-        still_open, is_general = origins.decide(origin)
+        is_trusted = frontend.cuts.trusts_indices
+        still_open, is_general = ([], False) if is_trusted else origins.decide(origin)
     except (IndexError, RuntimeError) as error:
         frontend.cuts.wait_for_checks()  # the CPU would have stopped at an earlier bad op
         raise error.with_traceback(None) from None  # the user's call is the last frame of interest

@@ -6,7 +6,7 @@ from deferfuse import config
 from deferfuse.backends.pjrt import client
 from deferfuse.record import startup
 
-_SMALLEST_BUCKET = 4
+_SMALLEST_BUCKET, _FEWEST_SCORED = 4, 32
 # A cache's size is part of each executable's key, so it should not follow every byte that is free.
 _GRAIN = 2**26
 _ON_THE_HOST, _LEAST_CHIP = 2**30, 2**34
@@ -42,6 +42,7 @@ class Limits:
     length: int
     page: int
     vocabulary: int
+    drafts: int = 0  # the most guessed tokens of a sequence
 
     @property
     def buckets(self) -> list[int]:
@@ -54,6 +55,15 @@ class Limits:
         """Of one sequence."""
         return -(-self.length // self.page)
 
+    @property
+    def scored(self) -> int:
+        """The tokens of prompts that one launch scores."""
+        return min(self.tokens, max(self.sequences, _FEWEST_SCORED))
+
+    def rows_for(self, tokens: int) -> int:
+        """Of the logits, in a step of this many tokens."""
+        return min(tokens, self.sequences * (1 + self.drafts))
+
 
 def cache_bytes(limits: Limits, bytes_per_token: int, width: int, share: float) -> int:
     """For a loaded model that is `width` wide. Everything may take `share` of the memory."""
@@ -62,7 +72,8 @@ def cache_bytes(limits: Limits, bytes_per_token: int, width: int, share: float) 
     if client.backend().is_host:
         longest = (limits.pages + 1) * limits.page * bytes_per_token
         return min(max(_ON_THE_HOST, longest), client.free_memory() // 2 // _GRAIN * _GRAIN)
-    # Generous for one layer's activations, and for the copies of the logits that sampling makes.
-    step = 4 * (32 * limits.tokens * width + 8 * limits.sequences * limits.vocabulary)
+    # Generous for one layer's activations, sampling's two tables, and its copies of the logits.
+    rows = max(limits.rows_for(limits.tokens), limits.scored)
+    step = 4 * (32 * limits.tokens * width + (2 * limits.sequences + 8 * rows) * limits.vocabulary)
     kept_free = int((1 - share) * client.total_memory())
     return max(client.free_memory() - kept_free - step, 0) // _GRAIN * _GRAIN

@@ -11,7 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 import deferfuse
 from deferfuse.ops.assertions import ASSERTION, PROVIDED
 from deferfuse.ops.serving.paged_attention import PAGED_ATTENTION
-from deferfuse.ops.serving.sampling import SAMPLE, Setting
+from deferfuse.ops.serving.sampling import SAMPLE, SCORE, Setting
 
 aten = torch.ops.aten
 
@@ -84,8 +84,9 @@ def _paged(*heads_and_cache):
 
 
 def _sample(logits):
-    tables = _new(torch.float32, 6, len(Setting)), _new(torch.float32, 6, 3, 4)
-    return SAMPLE(logits, *tables, _new(torch.int32, 6, 1), 2, 0)
+    settings, words = _new(torch.float32, 6, len(Setting)), _new(torch.int32, 6, 1)
+    tables = (_new(each, 3, logits.shape[1]) for each in (torch.int32, torch.float32))
+    return SAMPLE(logits, settings, words, words, *tables, 2, 0)
 
 
 def _float8_product(dtype):
@@ -215,6 +216,7 @@ EXTRAS = {
     "observed_quantize": _forward(
         lambda x: torch.ao.quantization.FusedMovingAvgObsFakeQuantize().to("tpu")(x), _MATRIX
     ),
+    "paged_attention_flat": _forward(_paged, (8, 6, 64), (8, 3, 64), (8, 3, 64), (9, 32, 384)),
     "paged_attention": _forward(_paged, (8, 4, 128), (8, 2, 128), (8, 2, 128), (9, 16, 4, 128)),
     "poisson": _forward(torch.poisson, _MATRIX),
     "polygamma_": _forward(lambda x: x.polygamma_(2), _MATRIX),
@@ -223,6 +225,7 @@ EXTRAS = {
     "random_below": _forward(lambda x: x.random_(2), _MATRIX),
     "randperm": lambda dtype: torch.randperm(50, dtype=dtype, device="tpu"),
     "sample": _forward(_sample, _MATRIX),
+    "score": _forward(lambda x: SCORE(x, _new(torch.int32, 6), 2), _MATRIX),
     "unscale": _forward(
         lambda x, y, z: torch._amp_foreach_non_finite_check_and_unscale_([x], y, z),
         *(_MATRIX, (1,), (1,)),

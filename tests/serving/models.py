@@ -31,14 +31,16 @@ KINDS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 
+REFERENCES = {}  # by folder, for what Hugging Face does not load as it is
 
-def tiny(kind, folder):
+
+def tiny(kind, folder, **sizes):
     """Saves it with SmolLM2's tokenizer, and gives its path."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         servers.folder_of(servers.MODELS["smol"])
     )
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer), **_TINY | KINDS[kind]
+        kind, vocab_size=len(tokenizer), **_TINY | KINDS[kind] | sizes
     )
     torch.manual_seed(0)
     for part in (tokenizer, transformers.AutoModelForCausalLM.from_config(config)):
@@ -48,6 +50,8 @@ def tiny(kind, folder):
 
 @cache
 def reference(model):
+    if model in REFERENCES:
+        return REFERENCES[model]
     load = transformers.AutoModelForCausalLM.from_pretrained
     return load(model, dtype=torch.float32, attn_implementation="eager")
 
@@ -56,7 +60,7 @@ def greedy(model, prompt, count, **options):
     settings = {"do_sample": False, "eos_token_id": -1, "pad_token_id": 0, **options}
     tokens = torch.tensor([prompt])
     made = reference(model).generate(
-        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **settings
+        input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, **settings
     )
     return made[0, len(prompt) :].tolist()
 

@@ -10,7 +10,8 @@ from deferfuse.numerics.attention.pages import Paged
 
 
 def suits_library(call: Paged) -> bool:
-    return call.cache.dtype in (jnp.float32, jnp.bfloat16, jnp.float16)
+    stored = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2
+    return call.cache.dtype in stored and call.cache.ndim == 4
 
 
 def attend(call: Paged) -> Array:

@@ -27,6 +27,7 @@ TRITON = [
     Kernel("recur_backward", recurrence.suits, recurrence.backward),
     Kernel(ragged_dot_general_p, groups.suits, groups.grouped_product),
 ]
+FLOAT8 = [Kernel("attend_to_pages", paged_attention.suits_with_float8, paged_attention.attend)]
 PLAIN = [
     Kernel("final_product", products.is_for_cublas, products.narrow_product),
     Kernel("convolve", products.is_narrow, products.narrow_convolution),
@@ -36,5 +37,6 @@ DETERMINISTIC = [Kernel(lax.scatter_p, scatters.may_race, scatters.last_wins)]
 
 
 def kernels_for(build: Build) -> list[Kernel]:
-    is_from_ampere = float(build.device.compute_capability) >= 8
-    return (CUDNN + TRITON) * is_from_ampere + PLAIN + DETERMINISTIC * build.is_deterministic
+    capability = float(build.device.compute_capability)
+    recent = (CUDNN + TRITON) * (capability >= 8) + FLOAT8 * (capability >= 8.9)
+    return recent + PLAIN + DETERMINISTIC * build.is_deterministic

@@ -5,6 +5,7 @@ cuDNN's kernel wants keys and values in two caches, and a page for each entry of
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,11 +16,17 @@ from deferfuse.numerics.attention.pages import Paged, Strips
 from deferfuse.numerics.attention.softmax import Running, advance
 
 
-def suits(call: Paged) -> bool:
+def suits(call: Paged, float8: tuple[Any, ...] = ()) -> bool:
     return (
-        call.query.dtype == call.cache.dtype in triton.DTYPES
+        call.query.dtype in triton.DTYPES
+        and call.cache.dtype in (call.query.dtype, *float8)
+        and call.cache.ndim == 4
         and call.query.shape[2] <= triton.WIDEST_HEAD
     )
+
+
+def suits_with_float8(call: Paged) -> bool:
+    return suits(call, (jnp.float8_e4m3fn, jnp.float8_e5m2))
 
 
 def attend(call: Paged) -> Array:
@@ -59,8 +66,8 @@ def attend(call: Paged) -> Array:
                 triton.load(
                     cache.at[pages[:, None], place[:, None], 2 * head + which, feature],
                     mask=is_own,
-                    other=0,
-                )
+                    other=jnp.zeros((), cache.dtype),
+                ).astype(queries.dtype)
                 for which in (0, 1)
             )
             distance = strip.position + token - columns[None]

@@ -109,6 +109,13 @@ class TpuBackend(Backend):
             places
         )
 
+    def cached_token(self, heads: int, features: int, dtype: np.dtype) -> tuple[int, ...]:
+        """JAX's kernel needs heads that fill whole tiles. The other has tiles of tokens."""
+        words, rest = divmod(2 * heads * dtype.itemsize, 4)
+        fills_tiles = features == 128 and not rest and (words in (1, 2, 4) or words % 8 == 0)
+        is_for_jax = fills_tiles and dtype in (np.float32, jax.numpy.bfloat16)
+        return (2 * heads, features) if is_for_jax else (2 * heads * features,)
+
     def why_unavailable(self) -> str:
         return chips.describe_holders() + self.cure
 

@@ -64,20 +64,16 @@ class Capture(Frontend):
     ) -> None:
         """`host_tensors` are 0-dim, and are the list at `argument` in each call of the bundle."""
         super().__init__(native.shim.ScratchTape())
-        # Two arguments that are one object now may be two in a later call.
-        self.inputs = [each.detach() for each in tensors]
+        self.inputs: list[torch.Tensor] = []
         self.host_tensors = [each.clone() for each in host_tensors]
         self._sources = {id(each): (argument, at) for at, each in enumerate(self.host_tensors)}
         # A tensor of each input storage. On the tape, its value's id is its position plus one.
-        self.operands = list({storage_id(each): each for each in self.inputs}.values())
-        for identity, tensor in enumerate(self.operands, 1):
-            self.tape.add(tensor, identity)
+        self.operands: list[torch.Tensor] = []
+        self._storages: set[int] = set()
         # The views whose offsets move with an input's. Holding them keeps their ids from reuse.
         self._anchors: dict[int, tuple[int, torch.Tensor]] = {}
-        for index, tensor in enumerate(self.inputs):
-            check_bounds(tensor)
-            if not self._covers(tensor):
-                self._anchors[id(tensor)] = index, tensor
+        for tensor in tensors:
+            self.add_input(tensor)
         self.nodes: list[Node] = []
         self.slots: list[tuple[int, int, int]] = []
         self.offsets: list[tuple[int, int]] = []
@@ -87,6 +83,17 @@ class Capture(Frontend):
         self.line: str | None = None
         self.seed: list[Source] | None = None
         self._accepted: tuple[Call, CallPlan] | None = None
+
+    def add_input(self, tensor: torch.Tensor) -> None:
+        # Two arguments that are one object now may be two in a later call.
+        self.inputs.append(tensor := tensor.detach())
+        if storage_id(tensor) not in self._storages:
+            self._storages.add(storage_id(tensor))
+            self.operands.append(tensor)
+            self.tape.add(tensor, len(self.operands))
+        check_bounds(tensor)
+        if not self._covers(tensor):
+            self._anchors[id(tensor)] = len(self.inputs) - 1, tensor
 
     @property
     def reads(self) -> list[int]:

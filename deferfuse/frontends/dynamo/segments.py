@@ -1,5 +1,6 @@
 """A run of FX nodes as one call of an op, which the shim repeats by signature like any other."""
 
+import abc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice
@@ -36,7 +37,7 @@ _PLANS_WITH_VARIANTS, _VARIANTS = 3, 2
 
 _identities = count()
 _known: Generations[Outputs] = Generations()  # by the number that a call returns
-_segments: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
+_bundled: "weakref.WeakValueDictionary[int, Bundled]" = weakref.WeakValueDictionary()
 
 
 class Refused(Exception):
@@ -70,16 +71,39 @@ def _only_varies(number: fx.Node) -> bool:
     return True
 
 
-class Segment:
-    def __init__(self, graph: fx.Graph, is_forward: bool) -> None:
-        self._graph, self._is_forward = graph, is_forward
+class Bundled(abc.ABC):
+    """Code that is recorded as one op."""
+
+    def __init__(self) -> None:
         self._identity = next(_identities)
+        _bundled[self._identity] = self
+
+    @abc.abstractmethod
+    def plan(self, lists: Values) -> Any:
+        """Go through the code with this call's sizes, and return what the shim should append."""
+
+    def _call(self, lists: Values, position: tuple[int, int] = (0, 0)) -> list[Any]:
+        fresh, number = call_kernel(_OP, Key.PrivateUse1, *lists, self._identity)
+        return _known[number].assemble(lists[_TENSORS], fresh, position)
+
+    def _plan_of(self, capture: Capture, results: Sequence[Any]) -> Any:
+        number = next(_identities)
+        try:
+            native, _known[number] = bundle_up(capture, results, number, self._identity)
+        except Unplannable as error:
+            raise Refused(None, error) from None
+        return native
+
+
+class Segment(Bundled):
+    def __init__(self, graph: fx.Graph, is_forward: bool) -> None:
+        super().__init__()
+        self._graph, self._is_forward = graph, is_forward
         self._placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         self._saves_draws = any(node.target is draws.save_and_draw for node in graph.nodes)
         self._groups: list[list[int]] = []  # for each list that the op takes, the arguments in it
         self._details: dict[fx.Node, tuple[str | None, nodes.Order]] = {}
         self._plan_count = 0
-        _segments[self._identity] = self
 
     def _group(self, arguments: Sequence[Any]) -> list[list[int]]:
         groups: list[list[int]] = [[], [], [], []]
@@ -101,11 +125,9 @@ class Segment:
         position = draws.position() if self._saves_draws else (0, 0)
         # The tape knows that a training step begins by the grad mode, which autograd has put off.
         with torch.set_grad_enabled(self._is_forward):
-            fresh, number = call_kernel(_OP, Key.PrivateUse1, *lists, self._identity)
-        return _known[number].assemble(lists[_TENSORS], fresh, position)
+            return self._call(lists, position)
 
     def plan(self, lists: Values) -> Any:
-        """Go through the nodes with this call's sizes, and return what the shim should append."""
         if any(map(has_own_dispatch, lists[0])):
             raise Refused(None, "it takes a tensor subclass")
         capture, results = self._capture(lists)
@@ -117,12 +139,7 @@ class Segment:
         declared = declared_in(self._graph, lengths)
         for node in capture.nodes:
             node.declared = declared
-        number = next(_identities)
-        try:
-            native, _known[number] = bundle_up(capture, results, number, self._identity)
-        except Unplannable as error:
-            raise Refused(None, error) from None
-        return native
+        return self._plan_of(capture, results)
 
     def _add_variants(self, capture: Capture, examples: Sequence[Any], lists: Values) -> list[int]:
         """Return the step by which the sizes moved in each."""
@@ -204,7 +221,7 @@ def _plan(values: Values) -> Any:
     if sum(len(each.bundle.nodes) for each in list(_known.values())) > _MOST_BUNDLED_OPS:
         Recorder.forget()
     *lists, identity = values
-    return _segments[identity].plan(lists)
+    return _bundled[identity].plan(lists)
 
 
 frontend.PLANNERS[_OP] = _plan

@@ -3,9 +3,11 @@
 The tokens of all sequences lie end to end: those of sequence `s` begin at `starts[s]`, and bring
 its length to `lengths[s]`. `table[s]` lists its pages. Sequences that are only padding come last,
 and have no tokens. The cache is (page, place, 2 x head, feature), each head's key before its value.
+Its last two axes may be one, and it may be narrower than the queries.
 """
 
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -39,6 +41,10 @@ class Paged:
     def reach(self) -> int:
         """A token sees this many, itself among them."""
         return self.window or 2**30
+
+    @property
+    def key_heads(self) -> int:
+        return prod(self.cache.shape[2:]) // (2 * self.query.shape[2])
 
     def strips(self, counts: Array, height: int, numbers: Array) -> Strips:
         """`counts` has each sequence's new tokens, or 0 to leave it out."""

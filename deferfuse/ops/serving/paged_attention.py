@@ -41,10 +41,11 @@ def _written(cache: Array, key: Array, value: Array, *layout: Array) -> Array:
     return cache.at[page, position % cache.shape[1]].set(pairs, mode="drop")
 
 
-def _attend(call: Paged, queries: Array, positions: Array, owner: Array) -> Array:
+@replaceable
+def attend_in_strips(call: Paged, queries: Array, positions: Array, owner: Array) -> Array:
     """For strips of queries: (strip, row, head, feature). A row of no query has position -1."""
     pages = max(_KEYS // call.cache.shape[1], 1)
-    width, heads = pages * call.cache.shape[1], call.cache.shape[2] // 2
+    width, heads = pages * call.cache.shape[1], call.key_heads
     grouped = queries.reshape(*queries.shape[:2], heads, -1, queries.shape[3])
     wide, rows = computation_dtype(queries.dtype), positions[:, None, :, None, None]
     product = partial(jnp.einsum, precision=call.precision, preferred_element_type=wide)
@@ -54,7 +55,7 @@ def _attend(call: Paged, queries: Array, positions: Array, owner: Array) -> Arra
     def add_keys(count: Array, running: Running) -> Running:
         start = (first + count)[:, None]
         own = take(call.table, owner[:, None], start * pages + jnp.arange(pages, dtype=INT32))
-        pairs = take(call.cache, own).reshape(len(owner), width, heads, 2, -1)
+        pairs = cast(take(call.cache, own), queries.dtype).reshape(len(owner), width, heads, 2, -1)
         columns = start * width + jnp.arange(width, dtype=INT32)
         products = product("tqhgd,tkhd->thqgk", grouped, pairs[:, :, :, 0])
         # The rest of a page may hold another request's NaN.
@@ -80,7 +81,7 @@ def _fill(call: Paged, output: Array, is_chosen: Array, height: int) -> Array:
         within = jnp.arange(height, dtype=INT32)
         is_query, rows = within < strips.size[:, None], strips.row[:, None] + within
         positions = jnp.where(is_query, strips.position[:, None] + within, -1)
-        found = _attend(call, take(call.query, rows), positions, strips.owner)
+        found = attend_in_strips(call, take(call.query, rows), positions, strips.owner)
         return output.at[jnp.where(is_query, rows, len(output))].set(found, mode="drop")
 
     passes = -(-strip_count(counts, height)[-1] // together)

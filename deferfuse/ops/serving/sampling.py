@@ -12,6 +12,7 @@ import torch
 from jax import Array, lax
 
 from deferfuse.backends.pjrt import client
+from deferfuse.numerics.groups import take
 from deferfuse.ops.dtypes import FLOAT32, INT32
 from deferfuse.ops.own_ops import define
 from deferfuse.ops.registry import Shapes, lowering
@@ -25,35 +26,51 @@ class Setting(enum.IntEnum):
     TOP_K = 2  # 0 keeps all
     TOP_P = 3
     MIN_P = 4
-    UNIFORM = 5  # the host's draw from [0, 1)
-    IS_ADJUSTED = 6
-    IS_RESTRICTED = 7
+    REPETITION = 5
+    FREQUENCY = 6
+    PRESENCE = 7
     WANTS_LOGPROBS = 8
+    UNIFORM = 9  # the host's draw from [0, 1)
+    SLOT = 10  # its row of the tables, counted from 1. With 0 its logits are not adjusted
+    IS_TOO_SHORT = 11  # to stop
+    IS_RESTRICTED = 12
 
 
-class Rules(enum.IntFlag):
-    """Where engines differ."""
+class Mark(enum.IntEnum):
+    """A token's entry in `marks` is a sum of these, with `MADE` for each time that it was."""
 
-    USUAL = 0
-    # `top_p` is a share of the whole distribution, not of what the other limits leave.
-    JOINT_LIMITS = 1
-    # Log-probabilities follow the adjustments and the temperature, and are not the model's own.
-    PROCESSED_LOGPROBS = 2
+    STOPS = 1
+    IN_PROMPT = 2
+    MADE = 4
 
 
-def _results(logits: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...]:
-    rows, width = len(logits), others[3] + 1
-    counts = (logits.new_empty(size, dtype=torch.int32) for size in (rows, (rows, width), rows))
-    return *counts, logits.new_empty(rows, width, dtype=torch.float32)
+class Rules(enum.IntEnum):
+    """Whose sampler to follow. docs/serving.md says how they differ."""
+
+    VLLM = 0
+    SGLANG = 1
 
 
-# `changes` has four numbers for each token whose logit is adjusted: the token, or -1, a bias, a
-# repetition penalty, and what is added after that. `allowed` has a bit for each token.
-# The results are the tokens; each with the `top` likeliest; its rank; and their log-probabilities.
+def _descriptions(logits: torch.Tensor, top: int) -> tuple[torch.Tensor, ...]:
+    listed = logits.new_empty(len(logits), top + 1, dtype=torch.int32)
+    return listed, listed.new_empty(listed.shape, dtype=torch.float32), listed[:, 0].clone()
+
+
+# Each row's token with the `top` likeliest, their log-probabilities, and its token's rank.
+SCORE = define(
+    "score(Tensor logits, Tensor tokens, int top) -> (Tensor, Tensor, Tensor)",
+    lambda logits, tokens, top: _descriptions(logits, top),
+)
+# The tokens, and their `SCORE`. `allowed` has a bit for each token. The rows of a sequence are
+# neighbours, and each has the `drafts` before it, with -1 after them. A token is counted in `marks`
+# if those drafts were all chosen.
 SAMPLE = define(
-    "sample(Tensor logits, Tensor settings, Tensor changes, Tensor allowed, int top, int rules)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _results,
+    "sample(Tensor logits, Tensor settings, Tensor drafts, Tensor allowed, Tensor(a!) marks, "
+    "Tensor biases, int top, int rules) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda logits, *others: (
+        logits.new_empty(len(logits), dtype=torch.int32),
+        *_descriptions(logits, others[5]),
+    ),
 )
 
 
@@ -61,12 +78,28 @@ def _when(is_wanted: Array, change: Callable[[Any], Any], value: Any) -> Any:
     return lax.cond(is_wanted.any(), change, lambda same: same, value)
 
 
-def _adjusted(logits: Array, changes: Array, is_adjusted: Array) -> Array:
-    tokens, bias, penalty, after = jnp.moveaxis(changes, 2, 0)
-    tokens = jnp.where(is_adjusted & (tokens >= 0), tokens.astype(INT32), logits.shape[1])
-    own = jnp.take_along_axis(logits, tokens, 1, mode="clip") + bias
-    own = jnp.where(own > 0, own / penalty, own * penalty) + after
-    return jnp.put_along_axis(logits, tokens, own, 1, inplace=False, mode="drop")
+def _adjusted(
+    logits: Array, own: Array, drafts: Array, marks: Array, biases: Array, rules: int
+) -> Array:
+    slots, tokens = own[Setting.SLOT, :, 0].astype(INT32) - 1, lax.iota(INT32, logits.shape[1])
+    marks, biases = take(marks, slots), take(biases, slots)
+    counts = sum((each[:, None] == tokens for each in drafts.T), marks // Mark.MADE.value)
+    charges = own[Setting.FREQUENCY] * counts.astype(FLOAT32) + own[Setting.PRESENCE] * (counts > 0)
+    is_banned = (marks & Mark.STOPS.value > 0) & (own[Setting.IS_TOO_SHORT] > 0)
+
+    def penalized(scores: Array, is_repeat: Array) -> Array:
+        penalty = jnp.where(is_repeat, own[Setting.REPETITION], 1)
+        return jnp.where(scores > 0, scores / penalty, scores * penalty)
+
+    if rules == Rules.SGLANG:
+        scores = penalized(logits - charges, counts > 0) + biases
+    else:
+        is_repeat = (counts > 0) | (marks & Mark.IN_PROMPT.value > 0)
+        scores = penalized(logits + biases, is_repeat) - charges
+        # A grammar that has ended must be let stop.
+        has_others = ((scores > -jnp.inf) & ~is_banned).any(1, keepdims=True)
+        is_banned &= has_others | (own[Setting.IS_RESTRICTED] == 0)
+    return jnp.where(own[Setting.SLOT] > 0, jnp.where(is_banned, -jnp.inf, scores), logits)
 
 
 def _restricted(logits: Array, allowed: Array, is_restricted: Array) -> Array:
@@ -94,8 +127,8 @@ def _threshold(weights: Array, amounts: Any, needed: Array) -> Array:
 
 
 def _drawn(logits: Array, settings: Array, likeliest: Array, joint: bool) -> Array:
-    temperature, top_k, top_p, min_p, uniform = settings[Setting.TEMPERATURE : Setting.UNIFORM + 1]
-    is_random = temperature > 0
+    temperature, top_k, top_p, min_p = settings[Setting.TEMPERATURE : Setting.MIN_P + 1]
+    is_random, uniform = temperature > 0, settings[Setting.UNIFORM]
     gaps = logits - logits.max(1, keepdims=True)
     whole = jnp.exp(gaps / jnp.where(is_random, temperature, 1))
     whole = client.backend().computed_once(jnp.where(gaps == 0, 1, whole))
@@ -119,46 +152,63 @@ def _drawn(logits: Array, settings: Array, likeliest: Array, joint: bool) -> Arr
     return jnp.where(is_drawn, lax.argmax(is_past, 1, INT32), likeliest)
 
 
-def _described(logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
-    gaps = logits - logits.max(1, keepdims=True)
+@lowering(SCORE, shapes=Shapes.META)
+def score(logits: Array, tokens: Array, top: int) -> tuple[Array, Array, Array]:
+    gaps = logits.astype(FLOAT32) - logits.max(1, keepdims=True)
     logprobs = gaps - jnp.log(jnp.exp(gaps).sum(1, keepdims=True))
     logprobs = client.backend().computed_once(logprobs)
     own = jnp.take_along_axis(logprobs, tokens[:, None], 1)
     values, indices = lax.top_k(logprobs, top)
     ranks = jnp.sum(logprobs >= own, 1, INT32)
-    return jnp.hstack([tokens[:, None], indices]), ranks, jnp.hstack([own, values])
+    return jnp.hstack([tokens[:, None], indices]), jnp.hstack([own, values]), ranks
+
+
+def _counted(marks: Array, tokens: Array, slots: Array, drafts: Array) -> Array:
+    firsts = lax.iota(INT32, len(tokens)) - jnp.sum(drafts >= 0, 1, INT32)
+    chosen = take(tokens, firsts[:, None] + lax.iota(INT32, drafts.shape[1]))
+    is_kept = (slots > 0) & ((drafts == chosen) | (drafts < 0)).all(1)
+    rows = jnp.where(is_kept, slots.astype(INT32) - 1, len(marks))
+    return marks.at[rows, tokens].add(Mark.MADE.value, mode="drop")
 
 
 @lowering(SAMPLE, shapes=Shapes.META)
 def sample(
-    logits: Array, settings: Array, changes: Array, allowed: Array, top: int, rules: int
+    logits: Array,
+    settings: Array,
+    drafts: Array,
+    allowed: Array,
+    marks: Array,
+    biases: Array,
+    top: int,
+    rules: int,
 ) -> list[Array]:
     # One by one, only the rows in use are taken, and for each only what it asks for.
     height = 1 if client.backend().has_cheap_loops else len(logits)
-    joint = Rules.JOINT_LIMITS in Rules(rules)
 
-    def run(number: Array, results: list[Array]) -> list[Array]:
+    def run(number: Any, results: list[Array]) -> list[Array]:
         def part(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(array, number * height, height)
 
         raw, own = part(logits).astype(FLOAT32), part(settings).T[:, :, None]
-        is_adjusted, is_restricted, wants_logprobs = own[Setting.IS_ADJUSTED :] > 0
-        scores = _when(is_adjusted, lambda each: _adjusted(each, part(changes), is_adjusted), raw)
-        scores = _when(
-            is_restricted, lambda each: _restricted(each, part(allowed), is_restricted), scores
-        )
-        tokens = lax.argmax(scores, 1, INT32)
-        is_random = own[Setting.TEMPERATURE] > 0
-        tokens = _when(is_random, lambda each: _drawn(scores, own, each, joint), tokens)
-        if Rules.PROCESSED_LOGPROBS in Rules(rules):
+        is_restricted, is_random = own[Setting.IS_RESTRICTED] > 0, own[Setting.TEMPERATURE] > 0
+        scores = _when(is_restricted, lambda it: _restricted(it, part(allowed), is_restricted), raw)
+        tables = part(drafts), marks, biases
+        scores = _when(own[Setting.SLOT] > 0, lambda it: _adjusted(it, own, *tables, rules), scores)
+        tokens, is_sglang = lax.argmax(scores, 1, INT32), rules == Rules.SGLANG
+        tokens = _when(is_random, lambda each: _drawn(scores, own, each, is_sglang), tokens)
+        if is_sglang:
             raw = scores / jnp.where(is_random, own[Setting.TEMPERATURE], 1)
-        blanks = tuple(map(part, results[1:]))
-        found = tokens, *_when(wants_logprobs, lambda _: _described(raw, tokens, top), blanks)
+        wants_logprobs, blanks = own[Setting.WANTS_LOGPROBS] > 0, tuple(map(part, results[1:]))
+        found = tokens, *_when(wants_logprobs, lambda _: score(raw, tokens, top), blanks)
         pairs = zip(results, found, strict=True)
         return [lax.dynamic_update_slice_in_dim(*pair, number * height, 0) for pair in pairs]
 
     counts, listed = jnp.zeros(len(logits), INT32), jnp.zeros((len(logits), top + 1), INT32)
-    rows = jnp.arange(1, len(logits) + 1, dtype=INT32)
-    used = jnp.where(settings[:, Setting.IS_USED] > 0, rows, 0).max()
-    blanks = [counts, listed, counts, listed.astype(FLOAT32)]
-    return list(lax.fori_loop(jnp.int32(0), -(-used // height), run, blanks))
+    results = [counts, listed, listed.astype(FLOAT32), counts]
+    if height == len(logits):
+        results = run(0, results)
+    else:
+        rows = jnp.arange(1, len(logits) + 1, dtype=INT32)
+        used = jnp.where(settings[:, Setting.IS_USED] > 0, rows, 0).max()
+        results = lax.fori_loop(jnp.int32(0), used, run, results)
+    return [*results, _counted(marks, results[0], settings[:, Setting.SLOT], drafts)]

@@ -10,7 +10,6 @@ from deferfuse import config
 from deferfuse.backends.pjrt import client
 from deferfuse.frontends.device import registration
 from deferfuse.serving import processes, sizing
-from deferfuse.serving.sglang import refusals
 
 
 class DevicePlatform(SRTPlatform):
@@ -18,7 +17,6 @@ class DevicePlatform(SRTPlatform):
     device_name = device_type = config.DEVICE_NAME
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        refusals.check_arguments(server_args)
         usual = sizing.defaults()
         for name, value in (
             ("chunked_prefill_size", usual.tokens),
@@ -28,11 +26,11 @@ class DevicePlatform(SRTPlatform):
         ):
             if getattr(server_args, name) is None:
                 setattr(server_args, name, value)
-        # The scheduler works on the host, and a step waits for its tokens.
-        server_args.disable_overlap_schedule = True
+        # Drafts are made from the tokens of the step before.
+        server_args.disable_overlap_schedule |= server_args.speculative_algorithm is not None
         server_args.disable_hybrid_swa_memory = True
         server_args.sleep_on_idle |= client.expected_backend().is_host  # it would spin on a core
-        server_args.sampling_backend = "pytorch"
+        server_args.sampling_backend, server_args.lora_backend = "pytorch", "torch_native"
         processes.prepare_for_workers(server_args.tp_size, server_args.nnodes)
 
     def get_default_attention_backend(self) -> str:

@@ -1,12 +1,15 @@
 """A batch of SGLang's scheduler, as the chunks of a step."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from sglang.srt.runtime_context import get_spec
 
-from deferfuse.serving.choices import Choice, changes_for, uniform_for
-from deferfuse.serving.steps import Chunk
+from deferfuse.serving.sizing import Limits
+from deferfuse.serving.texts import NO_ADAPTER, Chunk, Sampling, Text
 
 
 def _allowed(request: Any, vocabulary: int) -> np.ndarray | None:
@@ -14,36 +17,56 @@ def _allowed(request: Any, vocabulary: int) -> np.ndarray | None:
         return None
     mask = grammar.allocate_vocab_mask(vocabulary, 1, "cpu")
     grammar.fill_vocab_mask(mask, 0)
-    bits: np.ndarray = mask[0].numpy()
-    return np.packbits(~bits, bitorder="little").view(np.int32) if bits.dtype == bool else bits
+    bits: np.ndarray = mask.numpy()
+    return np.packbits(~bits, 1, "little").view(np.int32) if bits.dtype == bool else bits
 
 
-def _choice(request: Any, vocabulary: int, draws: random.Random) -> Choice:
-    params, output = request.sampling_params, list(request.output_ids)
-    ends = {*(params.stop_token_ids or ()), *(request.eos_token_ids or ())}
-    biases = {int(token): bias for token, bias in (params.logit_bias or {}).items()}
-    penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-    seed = params.sampling_seed
-    return Choice(
+def sampling_of(request: Any, seed: int) -> Sampling:
+    params, stops = request.sampling_params, set()
+    if params.min_new_tokens:
+        own = params.stop_token_ids, request.eos_token_ids, [request.tokenizer.eos_token_id]
+        stops = stops.union(*filter(None, (*own, request.tokenizer.additional_stop_token_ids)))
+    return Sampling(
         0 if params.top_k == 1 else params.temperature,
         *(params.top_k, params.top_p, params.min_p),
-        uniform_for(draws.getrandbits(64) if seed is None else seed, len(output)),
-        request.return_logprob,
-        changes_for(
-            output, output, penalties, biases, ends if len(output) < params.min_new_tokens else ()
-        ),
-        _allowed(request, vocabulary),
+        seed if params.sampling_seed is None else params.sampling_seed,
+        *(params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
+        biases={int(token): bias for token, bias in (params.logit_bias or {}).items()},
+        stops=stops - {None},
+        least=params.min_new_tokens,
+        wants_logprobs=request.return_logprob,
     )
 
 
-def chunks_of(batch: Any, page: int, vocabulary: int, draws: random.Random) -> list[Chunk]:
-    """Every rank has the same `draws`."""
-    counts = [1] * len(batch.reqs) if batch.forward_mode.is_decode() else batch.extend_lens
-    tokens, slots = batch.input_ids.tolist(), batch.req_to_token_pool.req_to_token.numpy()
-    rows = zip(batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
-    chunks, start = [], 0
-    for request, count, (row, length) in zip(batch.reqs, counts, rows, strict=True):
-        pages, choice = slots[row, :length:page] // page, _choice(request, vocabulary, draws)
-        chunks.append(Chunk(tokens[start : start + count], length, pages, choice))
-        start += count
-    return chunks
+class Requests:
+    def __init__(self, seed: int) -> None:
+        self._seeds = random.Random(seed)  # which every rank has alike
+        self._texts: WeakKeyDictionary[Any, Text] = WeakKeyDictionary()
+
+    def _text_anew(self, request: Any) -> Text:
+        sampling = sampling_of(request, self._seeds.getrandbits(64))
+        text = self._texts[request] = Text(request.origin_input_ids, sampling)
+        text.keep(text.given, request.output_ids)
+        return text
+
+    def chunks(self, batch: Any, limits: Limits, slots: Sequence[int] | None) -> list[Chunk]:
+        places, chunks = batch.req_to_token_pool.req_to_token.numpy(), []
+        rows = zip(batch.reqs, batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
+        spare = limits.tokens - len(batch.reqs)
+        for at, (request, row, end) in enumerate(rows):
+            drafts, scored_from, grammar = [], None, _allowed(request, limits.vocabulary)
+            if batch.forward_mode.is_decode() or request in (batch.decoding_reqs or ()):
+                text = self._texts[request]
+                start, end = len(text.tokens) - 1, len(text.tokens)
+                if limits.drafts and grammar is None:
+                    most = min(limits.drafts, spare, limits.length - end)
+                    drafts = text.drafts(1, get_spec().speculative_ngram_max_trie_depth, most)
+                    spare -= len(drafts)
+            else:
+                text, start = self._text_anew(request), end - batch.extend_lens[at]
+                if request.return_logprob:
+                    scored_from = start + batch.extend_logprob_start_lens[at]
+            pages = places[row, : end + len(drafts) : limits.page] // limits.page
+            adapter = slots[at] if slots else NO_ADAPTER
+            chunks.append(Chunk(text, start, end, pages, drafts, grammar, adapter, scored_from))
+        return chunks

@@ -4,16 +4,17 @@ The scheduler keeps its books in tensors whose sizes change at every step. So it
 device is the CPU, and only the weights and the KV cache are on the real one.
 """
 
+import contextlib
 import logging
-import random
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.layers.logits_processor import LogitsProcessor, LogitsProcessorOutput
+from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.tp_worker import TpModelWorker
-from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import (
     CaptureHiddenMode,
     ForwardBatch,
@@ -21,7 +22,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 )
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.runtime_context import get_parallel, get_schedule, get_spec
 from torch import Tensor
 
 from deferfuse.frontends.device import registration
@@ -29,8 +30,12 @@ from deferfuse.ops.serving.sampling import Rules
 from deferfuse.serving import sizing
 from deferfuse.serving.refusals import refuse
 from deferfuse.serving.sglang import refusals
-from deferfuse.serving.sglang.requests import chunks_of
-from deferfuse.serving.steps import Batch, Logprobs, Steps, new_cache
+from deferfuse.serving.batches import Batch
+from deferfuse.serving.caches import Cache
+from deferfuse.serving.sglang.adapters import Loader
+from deferfuse.serving.sglang.outputs import Result
+from deferfuse.serving.sglang.requests import Requests
+from deferfuse.serving.steps import Steps
 
 logger = logging.getLogger("sglang.deferfuse")
 
@@ -40,8 +45,9 @@ def _limits(model: Any, sequences: int) -> sizing.Limits:
     tokens = schedule.chunked_prefill_size
     if not tokens or tokens < 0:
         tokens = max(schedule.max_prefill_tokens, model.context_len)
-    sizes = model.context_len, schedule.page_size, model.vocab_size
-    return sizing.Limits(max(tokens, sequences), sequences, *sizes)
+    sizes, guessing = (model.context_len, schedule.page_size, model.vocab_size), get_spec()
+    drafts = guessing.speculative_num_draft_tokens - 1 if guessing.speculative_algorithm else 0
+    return sizing.Limits(max(tokens, sequences), sequences, *sizes, drafts)
 
 
 def cache_bytes(configurator: Any, *_: Any, **__: Any) -> int:
@@ -52,7 +58,7 @@ def cache_bytes(configurator: Any, *_: Any, **__: Any) -> int:
     )
     limits, sizes = (
         _limits(model, schedule.max_running_requests),
-        (numbers * model.dtype.itemsize, model.hidden_size),
+        (numbers * configurator.kv_cache_dtype.itemsize, model.hidden_size),
     )
     registration.synchronize()
     size = torch.tensor(sizing.cache_bytes(limits, *sizes, schedule.mem_fraction_static))
@@ -65,7 +71,7 @@ def cache_bytes(configurator: Any, *_: Any, **__: Any) -> int:
 class _PagedAttention(AttentionBackend):
     batch: Batch
 
-    def __init__(self, caches: dict[int, Tensor], pool: Any) -> None:
+    def __init__(self, caches: dict[int, Cache], pool: Any) -> None:
         super().__init__()
         self._caches, self.token_to_kv_pool = caches, pool
 
@@ -84,6 +90,9 @@ class _PagedAttention(AttentionBackend):
                 "layers that share a KV cache": key is None or not save,
                 "values of another width than the keys": layer.qk_head_dim != layer.v_head_dim,
                 "attention that is not causal": layer.attn_type.value != "decoder",
+                "xai_temperature_len": layer.xai_temperature_len > 0,
+                f"pos_encoding_mode={layer.pos_encoding_mode}": layer.pos_encoding_mode != "NONE",
+                "a window that starts with the text": layer.window_anchor_at_start,
                 **{f"attention with {name}": each is not None for name, each in others.items()},
             }
         )
@@ -91,13 +100,44 @@ class _PagedAttention(AttentionBackend):
         # SGLang's window leaves out the token itself.
         window = layer.sliding_window_size + 1 if (layer.sliding_window_size or 0) > 0 else None
         cache, scale = self._caches[layer.layer_id], float(layer.scaling)
-        return self.batch.attend(heads, cache, scale, window, layer.logit_cap).flatten(1)
+        return cache.attend(self.batch, heads, scale, window, layer.logit_cap).flatten(1)
+
+
+class _Unfinished(NamedTuple):
+    hidden: Tensor
+
+    @property
+    def next_token_logits(self) -> None:
+        refuse({"models that change their own logits": True})
 
 
 class Runner(ModelRunner):
+    loader: Loader | None = None
+
     def load_model(self) -> None:
         refusals.check_model(self.model_config)
         super().load_model()
+
+    def init_lora_manager(self) -> None:
+        super().init_lora_manager()
+        self.loader = Loader(self.lora_manager)
+
+    def load_lora_adapter(self, lora_ref: Any) -> Any:
+        return self._tried(lora_ref, super().load_lora_adapter(lora_ref))
+
+    def load_lora_adapter_from_tensors(self, lora_ref: Any, *others: Any, **keywords: Any) -> Any:
+        result = super().load_lora_adapter_from_tensors(lora_ref, *others, **keywords)
+        return self._tried(lora_ref, result)
+
+    def _tried(self, lora_ref: Any, result: Any) -> Any:
+        """An adapter that does not fit the model would end the server at its first request."""
+        try:
+            if result.success and self.loader:
+                self.loader.slots_for([lora_ref.lora_id])
+        except Exception as error:
+            self.unload_lora_adapter(lora_ref)
+            return self.lora_manager.create_lora_update_result(False, str(error))
+        return result
 
     def alloc_memory_pool(self, *arguments: Any, **keywords: Any) -> None:
         self.device = "cpu"
@@ -105,70 +145,77 @@ class Runner(ModelRunner):
 
     def init_attention_backends(self) -> None:
         refuse({"state-space and hybrid models": self.req_to_token_pool.holds_state_slots})
-        pages = self.max_total_num_tokens // self.page_size + 1  # the first is never given out
-        layers = [each for each in self.model.modules() if isinstance(each, RadixAttention)]
+        # The first page is never given out.
+        pages = self.max_total_num_tokens // self.page_size + 1, self.page_size
         caches = {
-            each.layer_id: new_cache(
-                pages, self.page_size, each.tp_k_head_num, each.qk_head_dim, self.dtype
+            each.layer_id: Cache(
+                pages,
+                (each.tp_k_head_num, each.qk_head_dim),
+                self.kv_cache_dtype,
+                (each.k_scale_float or 1, each.v_scale_float or 1),
             )
-            for each in layers
+            for each in self.model.modules()
+            if isinstance(each, RadixAttention)
         }
         self.attn_backend = _PagedAttention(caches, self.token_to_kv_pool)
         self.prefill_attention_backend_str = self.decode_attention_backend_str = "torch_native"
         for each in self.model.modules():
             if isinstance(each, LogitsProcessor):
-                each.register_forward_pre_hook(self._keep_last_rows)
+                each.forward = partial(self._stop_before_head, each.forward)
 
-    def _keep_last_rows(self, _: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        rows = self.attn_backend.batch.last_rows
-        return *(each.index_select(0, rows) for each in arguments[:2]), *arguments[2:]
+    def _stop_before_head(
+        self, forward: Any, tokens: Tensor, hidden: Tensor, weights: Any, *_: Any, **__: Any
+    ) -> Any:
+        """A model's `forward` ends with this call, which only some of its rows are to make."""
+        self._last_layer = forward, weights
+        return _Unfinished(hidden)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    @contextlib.contextmanager
+    def _decoding(self, tokens: Tensor, positions: Tensor) -> Iterator[ForwardBatch]:
         """To the model, every step decodes one token for each of many sequences."""
-        self.attn_backend.batch, count = batch, len(batch.tokens)
         described = ForwardBatch(
             forward_mode=ForwardMode.DECODE,
-            batch_size=count,
-            input_ids=batch.tokens,
-            positions=batch.positions,
+            batch_size=len(tokens),
+            input_ids=tokens,
+            positions=positions,
             capture_hidden_mode=CaptureHiddenMode.NULL,
-            seq_lens_sum=count,
+            seq_lens_sum=len(tokens),
             **dict.fromkeys(("req_pool_indices", "seq_lens", "out_cache_loc")),
         )
         context = ForwardContext(attn_backend=self.attn_backend)
         with self.model_context(), forward_context(context, forward_batch=described):
-            logits: Tensor = self.model(batch.tokens, batch.positions, described).next_token_logits
+            yield described
+
+    def _body(self, batch: Batch) -> Tensor:
+        self.attn_backend.batch = batch
+        with self._decoding(batch.tokens, batch.positions) as described:
+            hidden: Tensor = self.model(batch.tokens, batch.positions, described).hidden
+        return hidden
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        (forward, weights), unread = self._last_layer, hidden.new_zeros(len(hidden)).int()
+        with self._decoding(unread, unread) as described:
+            logits: Tensor = forward(unread, hidden, weights, described).next_token_logits
         return logits
 
     def init_cuda_graphs(self, *_: Any, **__: Any) -> None:
         self.prefill_cuda_graph_runner = self.decode_cuda_graph_runner = None
         limits = _limits(self.model_config, self.max_running_requests)
-        self.steps = Steps(self._logits, limits, Rules.JOINT_LIMITS | Rules.PROCESSED_LOGPROBS)
+        adapters = self.loader.adapters if self.loader else None
+        self.steps = Steps(self._body, self._head, limits, Rules.SGLANG, adapters)
         self.steps.warm_up(logger.info)
-
-
-def _described(logprobs: Logprobs | None, requests: Any) -> LogitsProcessorOutput:
-    output = LogitsProcessorOutput(next_token_logits=None)
-    if logprobs is not None:
-        values, tokens = torch.from_numpy(logprobs.values), torch.from_numpy(logprobs.tokens)
-        counts = [each.logprob.top_logprobs_num for each in requests]
-        output.next_token_logprobs = values[:, 0]
-        output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
-            [row[1 : count + 1] for row, count in zip(table, counts, strict=True)]
-            for table in (values, tokens)
-        )
-    return output
 
 
 class Worker(TpModelWorker):
     def alloc_memory_pool(self, *arguments: Any, **keywords: Any) -> None:
         super().alloc_memory_pool(*arguments, **keywords)
-        self.device, self._draws = self.model_runner.device, random.Random(self.random_seed)
+        self.device, self._requests = self.model_runner.device, Requests(self.random_seed)
 
-    def forward_batch_generation(self, batch: Any, *_: Any, **__: Any) -> GenerationBatchResult:
-        steps = self.model_runner.steps
-        chunks = chunks_of(batch, steps.limits.page, steps.limits.vocabulary, self._draws)
-        tokens, logprobs = steps.run(chunks)
-        return GenerationBatchResult(
-            logits_output=_described(logprobs, batch.reqs), next_token_ids=torch.tensor(tokens)
-        )
+    def forward_batch_generation(self, batch: Any, *_: Any, **__: Any) -> Result:
+        steps, loader = self.model_runner.steps, self.model_runner.loader
+        slots = loader.slots_for([each.lora_id for each in batch.reqs]) if loader else None
+        chunks = self._requests.chunks(batch, steps.limits, slots)
+        result = Result(steps.start(chunks), batch, steps.limits.drafts + 1)
+        if not get_schedule().launches_before_result:
+            result.synchronize()
+        return result

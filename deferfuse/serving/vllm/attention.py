@@ -7,11 +7,14 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
 from deferfuse.serving import sizing
+from deferfuse.serving.batches import Batch
+from deferfuse.serving.caches import Cache
 from deferfuse.serving.refusals import refuse
-from deferfuse.serving.steps import Batch
 
 
 class PagedAttention(AttentionImpl):
+    cache: Cache
+
     def __init__(
         self,
         num_heads: int,
@@ -49,7 +52,7 @@ class PagedAttention(AttentionImpl):
         **_: Any,
     ) -> Tensor:
         settings = self.scale, self._window, self._soft_cap
-        return output.copy_(attn_metadata.attend((query, key, value), kv_cache, *settings))
+        return output.copy_(self.cache.attend(attn_metadata, (query, key, value), *settings))
 
 
 class PagedBackend(AttentionBackend):

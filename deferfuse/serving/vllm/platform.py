@@ -54,6 +54,10 @@ class DevicePlatform(Platform):
         return False
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.adapters.Products"
+
+    @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm.usage.usage_lib import UsageContext
 
@@ -62,6 +66,7 @@ class DevicePlatform(Platform):
             return tuple(dict.fromkeys(UsageContext, e) for e in (usual.tokens, usual.sequences))
 
         patches.VLLM_BATCHES.replace(lambda _: classmethod(batch_defaults))
+        patches.VLLM_OPTIONS.wrap(refusals.check_options)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -70,7 +75,6 @@ class DevicePlatform(Platform):
         # A step is recorded and compiled whole, in the worker.
         compilation = vllm_config.compilation_config
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
-        vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -80,6 +84,10 @@ class DevicePlatform(Platform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.Worker"
+        scheduler = vllm_config.scheduler_config
+        if vllm_config.lora_config and scheduler.scheduler_cls is None:
+            name = "AsyncScheduler" if scheduler.async_scheduling else "Scheduler"
+            scheduler.scheduler_cls = f"{__package__}.failures.{name}"
         processes.prepare_for_workers(parallel.world_size, parallel.nnodes)
         config.suggest({"VLLM_USE_V2_MODEL_RUNNER": "0"})  # it changes what the scheduler sends
         if torch.tpu.is_initialized():  # type: ignore[attr-defined]

@@ -1,45 +1,56 @@
 """What the plugin for vLLM does not do."""
 
+from collections.abc import Callable
 from typing import Any
 
-from deferfuse.serving.choices import MOST_LOGPROBS, MOST_NAMED_TOKENS
-from deferfuse.serving.refusals import refuse
+from deferfuse.serving import quantized
+from deferfuse.serving.refusals import changed, refuse
+from deferfuse.serving.texts import MOST_LOGPROBS
 
-_NOT_IN_REQUESTS = (
-    *("prompt_logprobs", "prompt_logprob_token_ids", "logprob_token_ids"),
-    *("thinking_token_budget", "trace_decode_token_ids"),
-)
+# Each is refused unless it has its default. tests/serving/fields/ says what becomes of the others.
+OPTIONS = """
+    pipeline_parallel_size data_parallel_size enable_expert_parallel enable_elastic_ep enable_eplb
+    prefill_context_parallel_size decode_context_parallel_size enable_hc_sp enable_dbo ubatch_size
+    enable_fault_tolerance device_ids enable_batch_sharded_sampling
+    kv_transfer_config ec_transfer_config kv_offloading_size cpu_offload_gb offload_group_size
+    enable_sleep_mode enable_cumem_allocator weight_transfer_config
+    kv_cache_dtype_skip_layers kv_sharing_fast_prefill prefix_match_unit quantization_config
+    moe_backend linear_backend attention_backend engram_config diffusion_config
+    enable_prompt_embeds enable_return_routed_experts return_sampling_mask logits_processors
+    logprobs_mode use_fp64_gumbel enable_trace_replay watermark_config
+    fully_sharded_loras profiler_config enable_layerwise_nvtx_tracing ray_workers_use_nsight
+""".split()
+IN_REQUESTS = """
+    prompt_logprob_token_ids prompt_logprob_start logprob_token_ids thinking_token_budget
+    trace_decode_token_ids
+""".split()
+_CACHE_DTYPES = "auto", "fp8", "fp8_e4m3", "fp8_e5m2"
+
+
+def check_options(original: Callable[[Any], None], arguments: Any) -> None:
+    refuse(changed(vars(arguments), vars(type(arguments)(arguments.model)), OPTIONS))
+    original(arguments)
 
 
 def check_configuration(config: Any) -> None:
-    model, parallel = config.model_config, config.parallel_config
-    offload = config.offload_config
+    model, guessing, stored = config.model_config, config.speculative_config, config.cache_config
+    cache_dtypes = *_CACHE_DTYPES, str(model.dtype).removeprefix("torch.")
     refuse(
         {
-            "LoRA": config.lora_config,
-            "speculative decoding": config.speculative_config,
-            "quantization": model.quantization,
-            "a kv_cache_dtype other than auto": config.cache_config.cache_dtype != "auto",
-            "KV or encoder cache transfer": config.kv_transfer_config or config.ec_transfer_config,
-            "offloading weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-            "watermarks": config.watermark_config,
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-            "data parallelism": parallel.data_parallel_size > 1,
-            "expert parallelism": parallel.enable_expert_parallel,
-            "context parallelism": parallel.decode_context_parallel_size > 1
-            or parallel.prefill_context_parallel_size > 1,
+            "speculative decoding by another method than ngram": guessing
+            and (guessing.method != "ngram" or guessing.rejection_sample_method == "synthetic"),
+            f"kv_cache_dtype={stored.cache_dtype}": stored.cache_dtype not in cache_dtypes,
+            "LoRA in a mixture of experts": config.lora_config and model.is_moe,
             "pooling models": model.runner_type != "generate",
             "multimodal models": model.is_multimodal_model,
             "encoder-decoder models": model.is_encoder_decoder,
             "state-space and hybrid models": model.is_hybrid or model.is_attention_free,
             "multimodal rotary embeddings": model.uses_mrope,
-            "prompt embeddings": model.enable_prompt_embeds,
-            "custom logits processors": model.logits_processors,
-            f"logprobs_mode={model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
             "auxiliary outputs, such as routed experts": config.aux_output_config.enabled,
-            "returning sampling masks": model.return_sampling_mask,
         }
     )
+    described = getattr(model.hf_config, "quantization_config", None)
+    quantized.check_checkpoint(model.quantization, described, model.is_moe)
 
 
 def check_attention(selected: Any, wanted: Any) -> None:
@@ -57,14 +68,17 @@ def check_attention(selected: Any, wanted: Any) -> None:
 def check_request(inputs: Any, params: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
-    named = len(params.logit_bias or ()) + len(params.bad_words_token_ids or ())
+    counts = {name: getattr(params, name) or 0 for name in ("logprobs", "prompt_logprobs")}
     refuse(
         {
-            **{name: getattr(params, name) is not None for name in _NOT_IN_REQUESTS},
-            f"logprobs beyond {MOST_LOGPROBS}": not 0 <= (params.logprobs or 0) <= MOST_LOGPROBS,
-            f"over {MOST_NAMED_TOKENS} biased, banned and stopping tokens": (
-                named + len(params.all_stop_token_ids) > MOST_NAMED_TOKENS
-            ),
+            **{name: getattr(params, name) is not None for name in IN_REQUESTS},
+            **{
+                f"{name} beyond {MOST_LOGPROBS}": not 0 <= count <= MOST_LOGPROBS
+                for name, count in counts.items()
+            },
+            "prompt_logprobs with skip_reading_prefix_cache=False": params.prompt_logprobs
+            is not None
+            and not params.skip_reading_prefix_cache,
         },
         VLLMValidationError,
     )

@@ -1,75 +1,51 @@
 """The worker's copy of each request, which it keeps up from what the scheduler sends."""
 
 import random
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from deferfuse.serving.texts import NO_ADAPTER, Chunk, Logprobs, Sampling, Text
 
-from deferfuse.serving.choices import Choice, bits_of, changes_for, uniform_for
-from deferfuse.serving.steps import Chunk
+
+def sampling_of(params: Any, seed: int) -> Sampling:
+    return Sampling(
+        *(params.temperature, params.top_k, params.top_p, params.min_p),
+        seed if params.seed is None else params.seed,
+        *(params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
+        biases=params.logit_bias or {},
+        allowed=params.allowed_token_ids,
+        bad_words=params.bad_words_token_ids or (),
+        stops=params.all_stop_token_ids,
+        least=params.min_tokens,
+        wants_logprobs=params.logprobs is not None,
+    )
 
 
 @dataclass
 class Request:
-    prompt: list[int]
-    output: list[int]
-    params: Any
-    seed: int
-    vocabulary: int
+    text: Text
     pages: list[int]
     computed: int  # the tokens that are in the cache
-
-    @cached_property
-    def _allowed(self) -> np.ndarray | None:
-        tokens = self.params.allowed_token_ids
-        return bits_of(tokens, self.vocabulary) if tokens else None
-
-    def _banned(self) -> list[int]:
-        output, params = self.output, self.params
-        words = params.bad_words_token_ids or ()
-        ends = [
-            word[-1] for word in words if len(word) == 1 or output[1 - len(word) :] == word[:-1]
-        ]
-        return ends + list(params.all_stop_token_ids if len(output) < params.min_tokens else ())
-
-    def _choice(self, grammar: np.ndarray | None) -> Choice:
-        params, allowed = self.params, self._allowed
-        if grammar is not None:
-            allowed = grammar if allowed is None else allowed & grammar[: len(allowed)]
-        penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-        text = self.prompt + self.output if params.repetition_penalty != 1 else ()
-        return Choice(
-            *(params.temperature, params.top_k, params.top_p, params.min_p),
-            uniform_for(self.seed, len(self.output)) if params.temperature else 0,
-            params.logprobs is not None,
-            changes_for(text, self.output, penalties, params.logit_bias or {}, self._banned()),
-            allowed,
-        )
-
-    def chunk(self, count: int, grammar: np.ndarray | None) -> Chunk:
-        start, end, given = self.computed, self.computed + count, len(self.prompt)
-        tokens = self.prompt[start:end] + self.output[max(start - given, 0) : max(end - given, 0)]
-        is_whole = end == given + len(self.output)
-        return Chunk(tokens, end, self.pages, self._choice(grammar) if is_whole else None)
+    lora: Any
+    prompt_logprobs: int | None  # None once the step that ends its prompt has started
+    scores: list[Logprobs] = field(default_factory=list)
+    scored: int = 0  # the positions whose scores have been asked for
 
 
 class Requests(dict[str, Request]):
-    def __init__(self, seed: int, vocabulary: int) -> None:
+    def __init__(self, seed: int) -> None:
         # Every rank sees the requests in one order, and so gives them the same seeds.
-        self._seeds, self._vocabulary = random.Random(seed), vocabulary
+        self._seeds = random.Random(seed)
 
     def follow(self, scheduled: Any) -> None:
         for name in scheduled.finished_req_ids:
             self.pop(name, None)
         for new in scheduled.scheduled_new_reqs:
             params = new.sampling_params
-            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            text = Text(new.prompt_token_ids, sampling_of(params, self._seeds.getrandbits(64)))
             place = list(new.block_ids[0]), new.num_computed_tokens
-            self[new.req_id] = Request(
-                list(new.prompt_token_ids), [], params, seed, self._vocabulary, *place
-            )
+            self[new.req_id] = Request(text, *place, new.lora_request, params.prompt_logprobs)
         known = scheduled.scheduled_cached_reqs
         parts = (
             known.req_ids,
@@ -83,4 +59,19 @@ class Requests(dict[str, Request]):
                 request.pages = []
             request.pages += pages[0] if pages else ()
             request.computed = computed
-            del request.output[made:]
+            request.text.keep(request.text.given + made)
+
+    def chunks(self, scheduled: Any, grammars: Any, slots: Mapping[str, int]) -> list[Chunk]:
+        guessed, masks, row = scheduled.scheduled_spec_decode_tokens, {}, 0
+        for name in grammars.structured_output_request_ids if grammars else ():
+            count = 1 + len(guessed.get(name, ()))
+            masks[name], row = grammars.grammar_bitmask[row : row + count], row + count
+        chunks = []
+        for name, count in scheduled.num_scheduled_tokens.items():
+            request, drafts = self[name], guessed.get(name, ())
+            span = request.computed, request.computed + count - len(drafts)
+            scored_from = None if request.prompt_logprobs is None else request.scored
+            request.scored = max(request.scored, span[1])
+            others = masks.get(name), slots.get(name, NO_ADAPTER), scored_from
+            chunks.append(Chunk(request.text, *span, request.pages, drafts, *others))
+        return chunks

@@ -125,8 +125,13 @@ void run_part(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef settings) {
 }
 
 inline void run(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef settings) {
-  auto type = tensors[1].scalar_type();
-  (type == c10::kFloat ? run_part<float> : type == c10::kHalf ? run_part<c10::Half> : run_part<c10::BFloat16>)(tensors, settings);
+  switch (tensors[1].scalar_type()) {
+    case c10::kFloat: return run_part<float>(tensors, settings);
+    case c10::kHalf: return run_part<c10::Half>(tensors, settings);
+    case c10::kBFloat16: return run_part<c10::BFloat16>(tensors, settings);
+    case c10::kFloat8_e5m2: return run_part<c10::Float8_e5m2>(tensors, settings);
+    default: return run_part<c10::Float8_e4m3fn>(tensors, settings);
+  }
 }
 
 }  // namespace deferfuse::cpu::paged

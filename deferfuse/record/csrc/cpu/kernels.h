@@ -182,6 +182,8 @@ inline c10::ScalarType dtype_of(ffi::DataType type) {
     case ffi::S16: return c10::kShort;
     case ffi::S32: return c10::kInt;
     case ffi::S64: return c10::kLong;
+    case ffi::F8E4M3FN: return c10::kFloat8_e4m3fn;
+    case ffi::F8E5M2: return c10::kFloat8_e5m2;
     case ffi::F16: return c10::kHalf;
     case ffi::BF16: return c10::kBFloat16;
     case ffi::F32: return c10::kFloat;
