@@ -46,7 +46,7 @@ def _peak_of_pjrt(platform: str) -> Callable[[], int] | None:
     return None if platform == "cpu" else lambda: device.memory_stats()["peak_bytes_in_use"]
 
 
-def _kernels_of_xla(run: Callable[[], object]) -> float:
+def kernels_of_xla(run: Callable[[], object]) -> float:
     import jax
 
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +83,7 @@ def _on_device(mode: str, workload: str, platform: str, **setting: Any) -> Runne
     else:
         torch.tpu.synchronize()
         runner.peak_device_bytes = _peak_of_pjrt(platform)
-        runner.kernel_seconds = _kernels_of_xla
+        runner.kernel_seconds = kernels_of_xla
     return runner
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -69,8 +70,8 @@ class Server:
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), direct.open(f"{self.url}/health", timeout=60):
                 return
-            time.sleep(1)
-        raise RuntimeError(f"The server did not start:\n{self.log[-8000:]}")
+            time.sleep(0.2)
+        raise RuntimeError(f"The server did not start:\n{self.log[-3000:]}")
 
 
 @contextlib.contextmanager
@@ -98,6 +99,8 @@ def started(
                 process.wait(10)
             server.signal(signal.SIGKILL)
             process.wait()
+            if sys.exception():
+                print(server.log[-40000:], file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -455,7 +455,9 @@ _QUANTIZED_LINEAR = (
 _REARRANGES, _MULTIPLIES = "It rearranges weights by CUDA's kernels.", "It calls a CUDA kernel."
 VLLM_QUANTIZED = [
     (
-        _in_vllm(f"model_executor.{each}.process_weights_after_loading", "self, layer", _REARRANGES),
+        _in_vllm(
+            f"model_executor.{each}.process_weights_after_loading", "self, layer", _REARRANGES
+        ),
         _in_vllm(f"model_executor.{each}.apply", "self, layer, x, bias", _MULTIPLIES),
     )
     for each in _QUANTIZED_LINEAR
@@ -509,11 +511,17 @@ SGLANG_NGRAM_WORKER = _in_sglang(
     "self, server_args",
     "Its worker for n-grams verifies trees of drafts, by CUDA's kernels.",
 )
+SGLANG_DRAFT_PLACES = _in_sglang(
+    "mem_cache.allocation:assign_req_to_token_pool_func",
+    "req_pool_indices, req_to_token, start_offset, end_offset, out_cache_loc, batch_size",
+    "It is a Triton kernel.",
+)
+_COMPRESSED = "layers.quantization.compressed_tensors.compressed_tensors:CompressedTensorsConfig"
 SGLANG_CAPABILITY = _in_sglang(
-    "layers.quantization.compressed_tensors.compressed_tensors"
-    ":CompressedTensorsConfig._check_scheme_supported",
-    "self, min_capability",
-    "It asks CUDA.",
+    f"{_COMPRESSED}._check_scheme_supported", "self, min_capability", "It asks CUDA."
+)
+SGLANG_ACTIVATIONS = _in_sglang(
+    f"{_COMPRESSED}.get_supported_act_dtypes", None, "CUDA's kernels lack float32, so it does too."
 )
 SGLANG_QUANTIZED = [
     (

@@ -19,11 +19,13 @@ from deferfuse.serving.refusals import refuse
 
 Product = Callable[[Tensor], Tensor]
 _FLOAT8 = torch.float8_e4m3fn
-_MOST = torch.finfo(_FLOAT8).max
+_MOST, _UNLOADED = torch.finfo(_FLOAT8).max, torch.finfo(torch.float32).min
 _INT4_GROUPS, _INT4_ROWS, _INT4_TILES = (256, 128, 64, 32), 8, 2
 
 
-def check_checkpoint(method: str | None, config: Mapping[str, Any] | None, has_experts: bool) -> None:
+def check_checkpoint(
+    method: str | None, config: Mapping[str, Any] | None, has_experts: bool
+) -> None:
     """`config` is the checkpoint's `quantization_config`."""
     if method is None:
         return
@@ -76,10 +78,14 @@ def _float8_product(
 
 def _of_float8(layer: Any, quantizes_inputs: bool, block: tuple[int, int] | None) -> Product:
     weight = layer.weight.data
-    scales = getattr(layer, "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale").data
+    scales = getattr(
+        layer, "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
+    ).data
+    if scales.max().item() == _UNLOADED:
+        raise ValueError("The engine's code for this model has not loaded the weights' scales.")
     if scales.dim() < 2:
         # Where the checkpoint has the layers fused too, only the first scale was loaded.
-        scales = torch.where(scales < 0, scales[0], scales)
+        scales = torch.where(scales == _UNLOADED, scales[0], scales)
         widths = layer.logical_widths
         scales = torch.cat([scales[at].expand(each, 1) for at, each in enumerate(widths)])
     if not quantizes_inputs or block not in (None, (SCALED_BLOCK, SCALED_BLOCK)):
@@ -96,7 +102,8 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
 
 
 def _of_integers(layer: Any, bits: int, dtype: torch.dtype) -> Product:
-    levels = _unpacked(layer.weight_packed.data, bits)[:, : layer.input_size_per_partition]
+    depth = getattr(layer, "input_size_per_partition", layer.input_size)
+    levels = _unpacked(layer.weight_packed.data, bits)[:, :depth]
     layer.weight_packed.data = layer.weight_packed.data.new_empty(0)
     scales, zeros = layer.weight_scale.data, getattr(layer, "weight_zero_point", None)
     zeros = None if zeros is None else _unpacked(zeros.data.T, bits).T[: len(levels)]
@@ -116,7 +123,7 @@ def _of_integers(layer: Any, bits: int, dtype: torch.dtype) -> Product:
 
 def prepare(method: Any, layer: Any) -> None:
     """`method` is the engine's for this layer. Only compressed-tensors has a scheme."""
-    scheme = getattr(layer, "scheme", method)
+    scheme = getattr(layer, "scheme", None) or method
     with set_eager_mode(EagerMode.DEFER_AND_FUSE):
         if hasattr(layer, "weight_packed"):
             bits = int(32 / scheme.pack_factor)

@@ -11,7 +11,9 @@ def refuse(features: Mapping[str, Any], error: type[Exception] = NotImplementedE
         raise error(f"Serving on the tpu device does not support {', '.join(names)}.")
 
 
-def changed(given: Mapping[str, Any], defaults: Mapping[str, Any], patterns: Iterable[str]) -> dict[str, bool]:
+def changed(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], patterns: Iterable[str]
+) -> dict[str, bool]:
     """For `refuse`: the fields that match a pattern, and whether each differs from its default.
 
     None stands for the default, and all that are false are alike.

@@ -95,7 +95,9 @@ class Steps:
             for size, each in self._buckets.items()
         }
         # What the last step chose, and its hidden states.
-        self._latest = torch.zeros(limits.rows_for(limits.tokens), dtype=torch.int32).to(DEVICE_NAME)
+        self._latest = torch.zeros(limits.rows_for(limits.tokens), dtype=torch.int32).to(
+            DEVICE_NAME
+        )
         self._hidden: Tensor
         self._started: list[Step] = []
         self._compiles = 0
@@ -146,7 +148,9 @@ class Steps:
             self._started.pop(0).outcomes()
 
     def _started_with(self, chunks: Sequence[Chunk], size: int) -> Step:
-        unwritten = self._tables.assign([e.text for e in chunks if e.text.is_adjusted and e.choices])
+        unwritten = self._tables.assign(
+            [e.text for e in chunks if e.text.is_adjusted and e.choices]
+        )
         needed = [*unwritten, *(each.text for each in chunks if each.text.phrases)]
         self.settle(but=0 if any(each.tokens[-1] < 0 for each in needed) else 1)
         for text in unwritten:
@@ -154,7 +158,9 @@ class Steps:
             text.is_counted = True
         bucket = self._buckets[size]
         packed, allowed = bucket.packed(chunks, self._tables.slots), bucket.allowed(chunks)
-        results = launch(self._steps[size], packed, self._unread[size] if allowed is None else allowed)
+        results = launch(
+            self._steps[size], packed, self._unread[size] if allowed is None else allowed
+        )
         self._started.append(Step(chunks, results, self._scores(chunks)))
         return self._started[-1]
 

@@ -31,23 +31,31 @@ _SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "initia
 def _calibrated(layer):
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    scheme, (rows, columns) = layer.quantization_scheme, layer.weight_scale.reshape(len(layer.weight_scale), -1).shape
+    scheme, (rows, columns) = (
+        layer.quantization_scheme,
+        layer.weight_scale.reshape(len(layer.weight_scale), -1).shape,
+    )
     blocks = layer.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
     scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-    for name, value in (("weight_scale", scale), ("weight_zero_point", zero), ("input_scale", 0.02)):
+    for name, value in (
+        ("weight_scale", scale),
+        ("weight_zero_point", zero),
+        ("input_scale", 0.02),
+    ):
         if (parameter := getattr(layer, name, None)) is not None:
             parameter.data = torch.as_tensor(value).reshape(parameter.shape).to(parameter.dtype)
 
 
-def compressed(schemes, folder):
+def compressed(schemes, folder, kind="llama"):
     """Its reference rounds the weights and the activations, and computes in float32."""
     from compressed_tensors import ModelCompressor, quantization
 
-    path = models.tiny("llama", folder, num_hidden_layers=len(schemes), **_SIZES)
+    path = models.tiny(kind, folder, num_hidden_layers=len(schemes), **_SIZES)
     model = models.reference(path)
+    # SGLang looks for the size of blocks only in the scheme for all the other layers.
     groups = {
         f"group_{at}": {
-            "targets": [rf"re:.*layers\.{at}\..*_proj"],
+            "targets": ["Linear" if weights is schemes[-1][0] else rf"re:.*layers\.{at}\..*_proj"],
             "weights": weights,
             "input_activations": inputs,
         }
@@ -61,18 +69,30 @@ def compressed(schemes, folder):
             _calibrated(layer)
     compressor = ModelCompressor.from_pretrained_model(saved)
     compressor.compress_model(saved)
-    save_file({name: each.contiguous() for name, each in saved.state_dict().items()}, Path(path, "model.safetensors"))
+    save_file(
+        {name: each.contiguous() for name, each in saved.state_dict().items()},
+        Path(path, "model.safetensors"),
+    )
     compressor.update_config(path)
     return path
 
 
 def float8(folder):
     """In the format whose `quant_method` is fp8, with a scale for each block."""
-    path = compressed(WITH_ACTIVATIONS[2:] * 2, folder)
+    path = compressed(WITH_ACTIVATIONS[2:], folder, "qwen3")
     weights, config = Path(path, "model.safetensors"), Path(path, "config.json")
-    save_file({n.replace("_scale", "_scale_inv"): e.clone() for n, e in load_file(weights).items()}, weights)
-    described = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": described}))
+    save_file(
+        {n.replace("_scale", "_scale_inv"): e.clone() for n, e in load_file(weights).items()},
+        weights,
+    )
+    described = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"quantization_config": described})
+    )
     return path
 
 

@@ -71,3 +71,8 @@ def mixed_requests(count=16):
     shared = [draws.randrange(100, 5000) for _ in range(40)]
     own = ([draws.randrange(100, 5000) for _ in range(draws.randint(1, 50))] for _ in range(count))
     return [(shared * (at % 3 == 0) + each, draws.randint(2, 20)) for at, each in enumerate(own)]
+
+
+def scores(model, prompt):
+    logits = reference(model)(torch.tensor([prompt])).logits[0, :-1]
+    return logits.log_softmax(1)[range(len(logits)), prompt[1:]].tolist()

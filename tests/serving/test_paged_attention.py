@@ -50,7 +50,11 @@ def paged_call(dtype, features, window=None, soft_cap=None, key_heads=2, stored=
 
     lengths, counts = torch.tensor([*MIXED, *[(0, 0)] * 3]).int().T
     layout = table, lengths.contiguous(), functional.pad(counts.cumsum(0), (1, 0)).int()
-    tensors = *map(padded, zip(*fresh, strict=True)), cache.flatten(2, 3).to(stored or dtype), *layout
+    tensors = (
+        *map(padded, zip(*fresh, strict=True)),
+        cache.flatten(2, 3).to(stored or dtype),
+        *layout,
+    )
     return [*(each.to("tpu") for each in tensors), 0.3, window, soft_cap], padded(expected)
 
 
@@ -86,7 +90,9 @@ def test_a_cache_of_float8(lowered_by, stored):
     [(64, 3, None, None, None), (256, 1, 40, 2.0, None), (128, 2, None, None, torch.float8_e4m3fn)],
 )
 def test_the_tpus_kernel_for_other_heads(features, key_heads, window, soft_cap, stored):
-    arguments, expected = paged_call(torch.float32, features, window, soft_cap, key_heads, stored, 32)
+    arguments, expected = paged_call(
+        torch.float32, features, window, soft_cap, key_heads, stored, 32
+    )
     arguments[3] = arguments[3].flatten(2)
     with with_kernels(KERNELS) as used:
         found = PAGED_ATTENTION(*arguments).cpu()

@@ -59,7 +59,9 @@ def test_each_row_is_drawn_from_its_own_distribution(by_rows, monkeypatch):
     ]
     draws = (np.arange(100 + by_rows) + 0.5) / (100 + by_rows)
     chunks = [chunk_of(Sampling(seed=each, **options)) for options, _ in cases for each in draws]
-    for found, (_, weights) in zip(np.reshape(tokens_for(chunks), (len(cases), -1)), cases, strict=True):
+    for found, (_, weights) in zip(
+        np.reshape(tokens_for(chunks), (len(cases), -1)), cases, strict=True
+    ):
         shares = np.bincount(found) / len(draws)
         np.testing.assert_allclose(
             shares[: len(weights)], np.divide(weights, sum(weights))[: len(shares)], atol=0.011
@@ -106,6 +108,8 @@ def test_penalties_bans_and_logprobs():
 
 
 def test_a_seeds_draws_are_uniform_and_its_own():
-    draws = np.array([[Sampling(seed=seed).uniform_at(at) for at in range(500)] for seed in (-1, 0)])
+    draws = np.array(
+        [[Sampling(seed=seed).uniform_at(at) for at in range(500)] for seed in (-1, 0)]
+    )
     assert abs(draws.mean() - 0.5) < 0.03 and abs(np.corrcoef(draws)[0, 1]) < 0.15
     assert Sampling().uniform_at(7) == draws[1, 7]

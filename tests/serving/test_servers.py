@@ -1,76 +1,43 @@
-"""Both engines' servers, through the `openai` client: `make vllm` and `make sglang`.
-
-Their ranks listen on every interface, so these run in a network that has only loopback.
-"""
+"""Both engines' servers, through the `openai` client: `make vllm` and `make sglang`."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import pytest
 import torch
 
 from bench import servers
+from tests.serving.clients import (
+    ENGINE,
+    SMALL_STEPS,
+    TWO_RANKS,
+    assert_matches_the_cpu,
+    assert_steady,
+    client_of,
+    complete,
+    models,
+    openai,
+    scores_for,
+    serving,
+    tokens_for,
+)
 
-ENGINE = next(filter(importlib.util.find_spec, ("vllm", "sglang")), None)
-IS_ALONE = [name for _, name in socket.if_nameindex()] == ["lo"]
-if ENGINE is None or not IS_ALONE:
-    pytest.skip("run `make vllm` or `make sglang`", allow_module_level=True)
-
-import openai  # noqa: E402
-import psutil  # noqa: E402
-
-from tests.serving import models  # noqa: E402
-
+psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.long
 only_vllm = pytest.mark.skipif(ENGINE != "vllm", reason="it is vLLM's")
-SMALL_STEPS = {
-    "vllm": ["--max-num-batched-tokens=32"],
-    "sglang": ["--chunked-prefill-size=32", "--max-running-requests=16"],
-}[ENGINE]
-TWO_RANKS = "--tensor-parallel-size=2"
 STORY = {"prompt": "Once upon a time, in a small village,", "max_tokens": 16}
-
-
-@cache
-def client_of(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-
-
-def complete(server, extra=None, **options):
-    create = client_of(server.url).completions.create
-    return create(model=server.model, extra_body=extra, **{"temperature": 0} | options)
-
-
-def tokens_for(server, prompt, count, **extra):
-    extra = {"ignore_eos": True, "return_token_ids": True, **extra}
-    return complete(server, extra, prompt=prompt, max_tokens=count).choices[0].token_ids
-
-
-def assert_matches_the_cpu(server, requests=None):
-    requests = requests or models.mixed_requests()
-    with ThreadPoolExecutor(len(requests)) as pool:
-        found = list(pool.map(lambda each: tokens_for(server, *each), requests))
-    assert found == [models.greedy(server.model, *each) for each in requests]
-    assert "Compiling step 1 of" in server.log and "not one launch" not in server.log
-
-
-def serving(model, *options, **variables):
-    return servers.serving(ENGINE, model, "--dtype=float32", *options, **variables)
 
 
 @pytest.fixture(scope="class")
 def smol():
     with serving(servers.MODELS["smol"]) as server:
         yield server
-        assert "not one launch" not in server.log
+        assert_steady(server)
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +94,64 @@ class TestSmolLM2:
         assert sorted(found.top_logprobs[0].values())[::-1] == pytest.approx(expected, abs=1e-3)
         assert found.token_logprobs[0] == pytest.approx(expected[0], abs=1e-3)
 
+    def test_logprobs_of_prompts_that_take_several_steps(self, smol):
+        prompts = [[504] * 2, list(range(900, 1300)), list(range(900, 1000)), [77]]
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            for prompt, found in zip(
+                prompts, pool.map(lambda it: scores_for(smol, it), prompts), strict=True
+            ):
+                assert found == pytest.approx(models.scores(smol.model, prompt), abs=1e-3)
+
+    def test_a_multiple_choice_task_of_lm_evaluation_harness(self, smol, tmp_path):
+        import lm_eval
+
+        questions = [
+            ("The capital of France is", ["Paris", "a kind of cheese", "Berlin"], 0),
+            ("Two plus two equals", ["five", "four", "a triangle"], 1),
+            ("A spider has this many legs:", ["eight", "two", "forty"], 0),
+            ("When water freezes it turns into", ["steam", "sand", "ice"], 2),
+        ]
+        rows = [
+            dict(zip(("question", "choices", "answer"), each, strict=True)) for each in questions
+        ]
+        (tmp_path / "questions.json").write_text(json.dumps(rows))
+        files = {
+            "data_files": {"test": str(tmp_path / "questions.json")},
+            "cache_dir": str(tmp_path),
+        }
+        task = {
+
+                "task": "few",
+                "dataset_path": "json",
+                "dataset_kwargs": files,
+                "test_split": "test"
+            ,
+            "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}],
+            "doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer",
+        }
+
+        def evaluated(kind, **arguments):
+            found = lm_eval.simple_evaluate(
+                kind, arguments, tasks=[task], device="cpu", bootstrap_iters=0
+            )
+            answers = [
+                each for sample in found["samples"]["few"] for each in sample["filtered_resps"]
+            ]
+            return found["results"]["few"]["acc,none"], *zip(*answers, strict=True)
+
+        ours = evaluated(
+            "local-completions", model=smol.model, base_url=f"{smol.url}/v1/completions"
+        )
+        theirs = evaluated("hf", pretrained=smol.model, dtype="float32")
+        assert ours[0] == theirs[0] >= 0.5 and len(ours[1]) == 12
+        assert ours[1] == pytest.approx(theirs[1], abs=1e-3) and ours[2] == theirs[2]
+
+    def test_a_grammar_that_ends_before_min_tokens(self, smol):
+        grammar = {"vllm": {"structured_outputs": {"regex": "yes"}}, "sglang": {"regex": "yes"}}
+        assert (
+            complete(smol, {"min_tokens": 8, **grammar[ENGINE]}, **STORY).choices[0].text == "yes"
+        )
+
     def test_structured_output(self, smol):
         fields = {"city": {"enum": ["Paris", "Rome"]}, "is_large": {"type": "boolean"}}
         schema = {
@@ -150,8 +175,8 @@ class TestSmolLM2:
     def test_bad_requests_and_a_client_that_hangs_up(self, smol):
         with pytest.raises(openai.BadRequestError, match="length"):
             complete(smol, prompt=[5] * 9000, max_tokens=1)
-        with pytest.raises(openai.BadRequestError, match=r"does not support .*prompt"):
-            complete(smol, **STORY, echo=True, logprobs=1)
+        with pytest.raises(openai.BadRequestError, match="logprobs"):
+            complete(smol, **STORY, logprobs=21)
         with complete(
             smol, {"ignore_eos": True}, prompt="Hi", max_tokens=8000, stream=True
         ) as stream:
@@ -202,8 +227,8 @@ def test_a_full_cache_and_then_a_thousand_requests(llama):
 
 
 def test_a_feature_that_is_lacking_is_named_at_the_start(llama):
-    with pytest.raises(RuntimeError, match=r"does not support .*kv_cache_dtype"):
-        serving(llama, "--kv-cache-dtype=fp8_e4m3").__enter__()
+    with pytest.raises(RuntimeError, match=r"does not support .*cpu_offload_gb"):
+        serving(llama, "--cpu-offload-gb=1").__enter__()
 
 
 def test_two_ranks_and_the_death_of_one(llama):

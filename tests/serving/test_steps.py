@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -38,7 +37,10 @@ class Model:
 
     def body(self, batch):
         self.calls += 1
-        hidden, (downs, ups) = self.on_device[batch.tokens], map(self.adapters.on_device, self.stacks)
+        hidden, (downs, ups) = (
+            self.on_device[batch.tokens],
+            map(self.adapters.on_device, self.stacks),
+        )
         hidden = hidden + self.adapters.expanded(self.adapters.shrunk(hidden, downs), ups)
         for cache in self.caches:
             hidden = hidden.roll(1, 1) + cache.attend(batch, [hidden[:, None]] * 3, 0.1)[:, 0]
@@ -52,7 +54,9 @@ class Model:
         hidden = hidden + (adapter == 1) * hidden @ (self.stacks[1][1] @ self.stacks[0][1]).T
         for _ in self.caches:
             heads = [hidden[None]] * 3
-            seen = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=0.1)
+            seen = torch.nn.functional.scaled_dot_product_attention(
+                *heads, is_causal=True, scale=0.1
+            )
             hidden = hidden.roll(1, 1) + seen[0]
         return hidden @ self.table.T
 
@@ -60,7 +64,9 @@ class Model:
         made = []
         for _ in range(count):
             counts = torch.bincount(torch.tensor(made).long(), minlength=VOCABULARY)
-            made.append(int((self.logits(prompt + made, adapter)[-1] - frequency * counts).argmax()))
+            made.append(
+                int((self.logits(prompt + made, adapter)[-1] - frequency * counts).argmax())
+            )
         return made
 
 
@@ -118,16 +124,22 @@ def test_a_text_that_loses_its_slot_or_its_last_tokens_is_counted_again(model):
 def test_a_prompt_is_scored_in_chunks(model):
     prompt = torch.randint(VOCABULARY, (13,)).tolist()
     text, other = Text(prompt, Sampling()), Text([3, 4], Sampling(wants_logprobs=True))
-    first = model.steps.start([rest_of(other, 5, 0), Chunk(text, 0, 6, [1], adapter=1, scored_from=2)])
+    first = model.steps.start(
+        [rest_of(other, 5, 0), Chunk(text, 0, 6, [1], adapter=1, scored_from=2)]
+    )
     second = model.steps.start([Chunk(text, 6, 13, [1], adapter=1, scored_from=2)])
     (own, early), (late,) = first.outcomes(), second.outcomes()
     expected = model.logits(prompt, 1).log_softmax(1)[2:-1]
     tokens, values, ranks = early.scores.joined([early.scores, late.scores])
     assert early.tokens == [] and tokens[:, 0].tolist() == prompt[3:]
-    torch.testing.assert_close(torch.tensor(values), expected.gather(1, torch.tensor(tokens).long()))
+    torch.testing.assert_close(
+        torch.tensor(values), expected.gather(1, torch.tensor(tokens).long())
+    )
     assert tokens[:, 1:].tolist() == expected.topk(20).indices.tolist()
     assert ranks.tolist() == (expected >= expected[range(10), prompt[3:], None]).sum(1).tolist()
-    assert own.logprobs.values[0, 0] == pytest.approx(model.logits([3, 4])[1].log_softmax(0).max().item(), abs=1e-5)
+    assert own.logprobs.values[0, 0] == pytest.approx(
+        model.logits([3, 4])[1].log_softmax(0).max().item(), abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=2, seed=5, frequency=1.5)])
@@ -148,7 +160,9 @@ def test_drafts_change_no_token(model, sampling):
 def test_drafts_follow_the_longest_ending_that_came_before():
     text = Text([9, 2, 3, 7, 1, 2, 3, 8, 6, 5, 1, 2, 3], Sampling())
     assert text.drafts(1, 5, 2) == [8, 6] and text.drafts(1, 2, 3) == [7, 1, 2]
-    assert text.drafts(4, 5, 2) == text.drafts(1, 5, -1) == Text([1], Sampling()).drafts(1, 3, 2) == []
+    assert (
+        text.drafts(4, 5, 2) == text.drafts(1, 5, -1) == Text([1], Sampling()).drafts(1, 3, 2) == []
+    )
     assert Text([4, 4], Sampling()).drafts(1, 9, 3) == [4]
 
 
@@ -192,8 +206,13 @@ def test_a_narrow_cache_keeps_its_scales_and_saturates():
     steps.warm_up(kept.append)
     steps.start([Chunk(Text([0] * 4, Sampling()), 0, 4, [1])])
     query, key, value = heads.transpose(1, 2)
-    key, value = ((e / by).clamp(-448, 448).to(torch.float8_e4m3fn).float() * by for e, by in ((key, 0.5), (value, 4)))
-    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.3)
+    key, value = (
+        (e / by).clamp(-448, 448).to(torch.float8_e4m3fn).float() * by
+        for e, by in ((key, 0.5), (value, 4))
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=0.3
+    )
     torch.testing.assert_close(steps._hidden.cpu(), expected[0], rtol=1e-5, atol=1e-5)
 
 
@@ -224,7 +243,10 @@ def test_the_cache_is_sized_from_free_memory_or_a_modest_default(monkeypatch):
 
 def test_a_model_that_reads_a_value_works_and_is_reported():
     def body(batch):
-        return torch.nn.functional.one_hot(batch.tokens.long() + 1, 4) * (batch.tokens + 1.0).sum().item()
+        return (
+            torch.nn.functional.one_hot(batch.tokens.long() + 1, 4)
+            * (batch.tokens + 1.0).sum().item()
+        )
 
     steps = Steps(body, lambda hidden: hidden, sizing.Limits(4, 4, 8, PAGE, 4))
     with pytest.warns(deferfuse.RecompileWarning, match="not one launch"):

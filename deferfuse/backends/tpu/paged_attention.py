@@ -135,4 +135,6 @@ def attend_in_strips(call: Paged, queries: Array, positions: Array, owner: Array
     latest = jnp.minimum(positions.max(1), table.shape[1] * page - 1)
     earliest = jnp.maximum(positions[:, 0] + 1 - call.reach, 0)
     [output] = pallas.call(kernel, (table, earliest, latest, flat, by_row, call.cache), [result])
-    return output[:, :, :rows, -features:].reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
+    return (
+        output[:, :, :rows, -features:].reshape(grouped.shape).swapaxes(1, 2).reshape(queries.shape)
+    )

@@ -23,7 +23,11 @@ class _Finding(Capture):
 
     def _dispatch(self, operator: Operator, values: Values, numbers: Numbers) -> Any:
         op = operator.op
-        if op.namespace != "aten" and not operator.lowering and schemas.has_kernel(op, "PrivateUse1"):
+        if (
+            op.namespace != "aten"
+            and not operator.lowering
+            and schemas.has_kernel(op, "PrivateUse1")
+        ):
             return self._within(operator.call_kernel, Key.PrivateUse1, values)
         for tensor in filter(is_on_device, tensors_in(values)):
             if storage_id(tensor) not in self._met:

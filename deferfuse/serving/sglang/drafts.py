@@ -6,6 +6,7 @@ import torch
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
+from torch import Tensor
 
 _USUAL_TOKENS = 12
 
@@ -19,6 +20,14 @@ def resolve_options(server_args: Any) -> None:
     )
 
 
+def assign_places(
+    rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, places: Tensor, _: int
+) -> None:
+    """In the scheduler's table, which is on the host."""
+    for row, start, own in zip(rows, starts, places.split((ends - starts).tolist()), strict=True):
+        table[row, start : start + len(own)] = own
+
+
 class Worker(BaseSpecWorker):
     _draft_worker = None
 
@@ -30,7 +39,9 @@ class Worker(BaseSpecWorker):
         result = self.target_worker.forward_batch_generation(batch)
         count, rows = self.model_runner.steps.limits.drafts + 1, len(batch.reqs)
         result.speculative_num_draft_tokens = count
-        result.new_seq_lens = batch.seq_lens + (0 if result.accept_lens is None else result.accept_lens)
+        result.new_seq_lens = batch.seq_lens + (
+            0 if result.accept_lens is None else result.accept_lens
+        )
         # The scheduler filters and merges this along with its batch.
         result.next_draft_input = NgramVerifyInput(
             draft_token_num=count,

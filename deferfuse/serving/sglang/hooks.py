@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.lora.backend.lora_registry import register_lora_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_device
@@ -34,6 +35,8 @@ def register() -> None:
         (patches.SGLANG_GRAMMARS, lambda batch: batch.has_grammar, HookType.REPLACE),
         (patches.SGLANG_NGRAM_OPTIONS, drafts.resolve_options, HookType.REPLACE),
         (patches.SGLANG_NGRAM_WORKER, lambda *_: drafts.Worker, HookType.REPLACE),
+        (patches.SGLANG_DRAFT_PLACES, drafts.assign_places, HookType.REPLACE),
+        (patches.SGLANG_ACTIVATIONS, lambda usual, *_: [*usual, torch.float32], HookType.AFTER),
         (patches.SGLANG_CAPABILITY, lambda *_, **__: True, HookType.REPLACE),
         *((each, quantized.prepare, HookType.REPLACE) for each, _ in patches.SGLANG_QUANTIZED),
         *((each, quantized.multiply, HookType.REPLACE) for _, each in patches.SGLANG_QUANTIZED),

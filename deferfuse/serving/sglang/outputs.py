@@ -61,7 +61,10 @@ class Result(GenerationBatchResult):
         return [[each[at][:, 1 : top + 1].tolist() for each, top in pairs] for at in (1, 0)]
 
     def _describe_tokens(self, parts: Sequence[Logprobs]) -> None:
-        own, output = torch.tensor(np.stack([each.values[:, 0] for each in parts])), self.logits_output
+        own, output = (
+            torch.tensor(np.stack([each.values[:, 0] for each in parts])),
+            self.logits_output,
+        )
         output.next_token_logprobs = own if self._is_nested else own[:, 0]
         output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
             [row for rows in each for row in rows] for each in self._likeliest(parts)

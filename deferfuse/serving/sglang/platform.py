@@ -41,7 +41,11 @@ class DevicePlatform(SRTPlatform):
         """It only counts. The worker holds the keys and values, in its own layout."""
         from sglang.srt.mem_cache.memory_pool import NoOpMHATokenToKVPool
 
-        return NoOpMHATokenToKVPool if kind == "mha" else None
+        class Counting(NoOpMHATokenToKVPool):
+            def __init__(self, *arguments: Any, **keywords: Any) -> None:
+                super().__init__(*arguments, **keywords | {"enable_kv_cache_copy": False})
+
+        return Counting if kind == "mha" else None
 
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"

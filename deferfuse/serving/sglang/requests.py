@@ -51,7 +51,9 @@ class Requests:
 
     def chunks(self, batch: Any, limits: Limits, slots: Sequence[int] | None) -> list[Chunk]:
         places, chunks = batch.req_to_token_pool.req_to_token.numpy(), []
-        rows = zip(batch.reqs, batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True)
+        rows = zip(
+            batch.reqs, batch.req_pool_indices.tolist(), batch.seq_lens.tolist(), strict=True
+        )
         spare = limits.tokens - len(batch.reqs)
         for at, (request, row, end) in enumerate(rows):
             drafts, scored_from, grammar = [], None, _allowed(request, limits.vocabulary)

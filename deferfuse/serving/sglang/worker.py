@@ -28,10 +28,10 @@ from torch import Tensor
 from deferfuse.frontends.device import registration
 from deferfuse.ops.serving.sampling import Rules
 from deferfuse.serving import sizing
-from deferfuse.serving.refusals import refuse
-from deferfuse.serving.sglang import refusals
 from deferfuse.serving.batches import Batch
 from deferfuse.serving.caches import Cache
+from deferfuse.serving.refusals import refuse
+from deferfuse.serving.sglang import refusals
 from deferfuse.serving.sglang.adapters import Loader
 from deferfuse.serving.sglang.outputs import Result
 from deferfuse.serving.sglang.requests import Requests
@@ -112,7 +112,7 @@ class _Unfinished(NamedTuple):
 
 
 class Runner(ModelRunner):
-    loader: Loader | None = None
+    adapter_loader: Loader | None = None
 
     def load_model(self) -> None:
         refusals.check_model(self.model_config)
@@ -120,7 +120,7 @@ class Runner(ModelRunner):
 
     def init_lora_manager(self) -> None:
         super().init_lora_manager()
-        self.loader = Loader(self.lora_manager)
+        self.adapter_loader = Loader(self.lora_manager)
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
         return self._tried(lora_ref, super().load_lora_adapter(lora_ref))
@@ -132,15 +132,15 @@ class Runner(ModelRunner):
     def _tried(self, lora_ref: Any, result: Any) -> Any:
         """An adapter that does not fit the model would end the server at its first request."""
         try:
-            if result.success and self.loader:
-                self.loader.slots_for([lora_ref.lora_id])
+            if result.success and self.adapter_loader:
+                self.adapter_loader.slots_for([lora_ref.lora_id])
         except Exception as error:
             self.unload_lora_adapter(lora_ref)
             return self.lora_manager.create_lora_update_result(False, str(error))
         return result
 
     def alloc_memory_pool(self, *arguments: Any, **keywords: Any) -> None:
-        self.device = "cpu"
+        self.device, self.forward_stream = "cpu", torch.cpu.Stream()
         super().alloc_memory_pool(*arguments, **keywords)
 
     def init_attention_backends(self) -> None:
@@ -201,7 +201,7 @@ class Runner(ModelRunner):
     def init_cuda_graphs(self, *_: Any, **__: Any) -> None:
         self.prefill_cuda_graph_runner = self.decode_cuda_graph_runner = None
         limits = _limits(self.model_config, self.max_running_requests)
-        adapters = self.loader.adapters if self.loader else None
+        adapters = self.adapter_loader.adapters if self.adapter_loader else None
         self.steps = Steps(self._body, self._head, limits, Rules.SGLANG, adapters)
         self.steps.warm_up(logger.info)
 
@@ -212,7 +212,7 @@ class Worker(TpModelWorker):
         self.device, self._requests = self.model_runner.device, Requests(self.random_seed)
 
     def forward_batch_generation(self, batch: Any, *_: Any, **__: Any) -> Result:
-        steps, loader = self.model_runner.steps, self.model_runner.loader
+        steps, loader = self.model_runner.steps, self.model_runner.adapter_loader
         slots = loader.slots_for([each.lora_id for each in batch.reqs]) if loader else None
         chunks = self._requests.chunks(batch, steps.limits, slots)
         result = Result(steps.start(chunks), batch, steps.limits.drafts + 1)

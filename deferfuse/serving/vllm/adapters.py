@@ -60,7 +60,9 @@ class Loader:
         for layer in layers:
             layer.punica_wrapper.adapters = self.adapters
             if hasattr(layer, "lora_a_stacked_2d"):
-                layer.lora_a_stacked_2d = self.adapters.on_device(layer.lora_a_stacked).flatten(0, 1)
+                layer.lora_a_stacked_2d = self.adapters.on_device(layer.lora_a_stacked).flatten(
+                    0, 1
+                )
                 layer.punica_wrapper.vocabulary = layer.lora_a_stacked.shape[1]
         self._uploaded: dict[int, Any] = {}  # by slot
 

@@ -18,16 +18,20 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from deferfuse import config
 from deferfuse.frontends.device import registration
 from deferfuse.serving import processes, sizing
-from deferfuse.serving.refusals import refuse
 from deferfuse.serving.batches import Batch
 from deferfuse.serving.caches import Cache
+from deferfuse.serving.refusals import refuse
 from deferfuse.serving.steps import Steps
 from deferfuse.serving.vllm import experts, quantized
 from deferfuse.serving.vllm.adapters import Loader
 from deferfuse.serving.vllm.outputs import Output
 from deferfuse.serving.vllm.requests import Requests
 
-_FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_FLOAT8 = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 logger = init_logger("vllm.deferfuse")
 experts.register()
 quantized.register()
@@ -97,10 +101,15 @@ class Worker(WorkerBase):
         self.cache_config.block_size = group.kv_cache_spec.block_size
         pages = kv_cache_config.num_blocks, self.cache_config.block_size
         for layer in self._layers.values():
-            heads, scales = (layer.num_kv_heads, layer.head_size), (layer._k_scale_float, layer._v_scale_float)
+            heads, scales = (
+                (layer.num_kv_heads, layer.head_size),
+                (layer._k_scale_float, layer._v_scale_float),
+            )
             layer.impl.cache = Cache(pages, heads, self._stored(layer), scales)
         adapters = self._loader and self._loader.adapters
-        self.steps = Steps(self._body, self._model.compute_logits, self._limits(), adapters=adapters)
+        self.steps = Steps(
+            self._body, self._model.compute_logits, self._limits(), adapters=adapters
+        )
 
     def _body(self, batch: Batch) -> Tensor:
         with set_forward_context(batch, self.vllm_config, num_tokens=len(batch.tokens)):
@@ -126,7 +135,10 @@ class Worker(WorkerBase):
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         own, names = self.speculative_config, list(self._scheduled.num_scheduled_tokens)
-        lengths, most = (own.prompt_lookup_min, own.prompt_lookup_max), self._scheduled.num_spec_tokens_to_schedule
+        lengths, most = (
+            (own.prompt_lookup_min, own.prompt_lookup_max),
+            self._scheduled.num_spec_tokens_to_schedule,
+        )
         texts, longest = (self._requests[each].text for each in names), self.steps.limits.length
         drafts = [each.drafts(*lengths, min(most, longest - len(each.tokens))) for each in texts]
         return DraftTokenIds(names, drafts)
