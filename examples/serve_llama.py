@@ -13,6 +13,7 @@ from transformers import LlamaConfig
 
 # `deferfuse check` sees only its own process.
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 SIZES = {
     "8b": {"intermediate_size": 14336, "num_hidden_layers": 32},
@@ -22,6 +23,18 @@ SIZES = {
         "num_hidden_layers": 80,
         "num_attention_heads": 64,
     },
+}
+_FLOAT8 = {"type": "float", "num_bits": 8}
+_SCHEME = {
+    "targets": ["Linear"],
+    "weights": _FLOAT8 | {"strategy": "channel"},
+    "input_activations": _FLOAT8 | {"strategy": "token", "dynamic": True},
+}
+FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"linear": _SCHEME},
+    "ignore": ["lm_head"],
 }
 
 
@@ -37,7 +50,7 @@ def engine_for(size: str, layers: int | None, is_fp8: bool, **options: Any) -> A
         **SIZES[size] | ({"num_hidden_layers": layers} if layers else {}),
     )
     if is_fp8:
-        configuration.quantization_config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+        configuration.quantization_config = FP8
         options["kv_cache_dtype"] = "fp8"
     if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
         options |= {

@@ -440,6 +440,11 @@ VLLM_ROUTER = _in_vllm(
     "hidden_states, gating_output, topk, renormalize, indices_type, scoring_func",
     "It calls a CUDA kernel, and a platform has no way to give another.",
 )
+VLLM_GROUPS = _in_vllm(
+    "distributed.parallel_state:init_model_parallel_group",
+    "group_ranks",
+    "It opens a queue that no step uses, and waits there for ranks that a check only imagines.",
+)
 VLLM_KERNELS = [
     _in_vllm(f"model_executor.{target}", None, "It refuses a platform that has no kernels listed.")
     for target in (

@@ -49,7 +49,7 @@ class Bucket:
         count, self.rows = min(size, limits.sequences), limits.rows_for(size)
         self.words, self._limits = -(-limits.vocabulary // 32), limits
         self._shapes = Batch(
-            *[(size,)] * 3,
+            *((size,), (size,), (size,)),
             *((count, limits.pages), (count,), (count + 1,)),
             *((self.rows,), (self.rows, len(Setting)), (self.rows, max(limits.drafts, 1))),
         )

@@ -19,7 +19,7 @@ class Cache:
         dtype: torch.dtype,
         scales: tuple[float, float] = (1, 1),
     ) -> None:
-        """The pairs are a count and a size. Keys and values are stored divided by their `scales`."""
+        """Each pair is a count and a size. Keys and values are stored divided by `scales`."""
         row = client.backend().cached_token(*heads, FROM_TORCH[dtype])
         self.tensor = torch.zeros(*pages, *row, dtype=dtype, device=DEVICE_NAME)
         self._scales = scales

@@ -132,7 +132,7 @@ class Steps:
         return results
 
     def _scores(self, chunks: Sequence[Chunk]) -> list[Sequence[Tensor]]:
-        """A step's own logits are too few for the tokens of a prompt, so they get launches apart."""
+        """A step has too few logits for the tokens of a prompt, so those get launches apart."""
         wanted, first, count = [], 0, self.limits.scored
         for chunk in chunks:
             tokens, shift = chunk.text.tokens, first - chunk.start

@@ -69,5 +69,7 @@ def test_the_lists_name_only_fields_that_there_are(engine):
     )
     own = [name for table in listed.values() for each in table.values() for name in each.split()]
     assert [
-        e for e in (*own, *refusals.OPTIONS, *refusals.IN_REQUESTS) if not fnmatch.filter(names, e)
+        e
+        for e in (*own, *refusals.OPTIONS.split(), *refusals.IN_REQUESTS.split())
+        if not fnmatch.filter(names, e)
     ] == []

@@ -120,14 +120,15 @@ class TestSmolLM2:
             "cache_dir": str(tmp_path),
         }
         task = {
-
-                "task": "few",
-                "dataset_path": "json",
-                "dataset_kwargs": files,
-                "test_split": "test"
-            ,
-            "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}],
-            "doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer",
+            "task": "few",
+            "dataset_path": "json",
+            "dataset_kwargs": files,
+            "test_split": "test",
+            "output_type": "multiple_choice",
+            "metric_list": [{"metric": "acc"}],
+            "doc_to_text": "question",
+            "doc_to_choice": "choices",
+            "doc_to_target": "answer",
         }
 
         def evaluated(kind, **arguments):

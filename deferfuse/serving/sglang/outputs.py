@@ -38,7 +38,7 @@ class Result(GenerationBatchResult):
         self.next_token_ids = torch.zeros(len(batch.reqs) * self._stride, dtype=torch.int64)
 
     def copy_to_cpu(self, *_: Any, **__: Any) -> None:
-        self.copy_done = self
+        self.copy_done: Result | None = self
 
     def synchronize(self) -> None:
         step, self._step, self.copy_done = self._step, None, None

@@ -1,4 +1,4 @@
-"""What the plugin for SGLang does not do. tests/serving/sglang.toml lists the fields that it takes."""
+"""What the plugin for SGLang does not do. tests/serving/sglang.toml lists the other fields."""
 
 import dataclasses
 from functools import cache
@@ -13,11 +13,36 @@ from deferfuse.serving.refusals import changed, refuse
 from deferfuse.serving.texts import MOST_LOGPROBS
 
 # Each is refused unless it has its default, or is one of `ALLOWED`.
-OPTIONS = ["pp_*", "dp_size", "attn_dp_size", "attn_cp_size", "moe_dp_size", "moe_dense_tp_size", "*dwdp_size", "dcp_*", "cp_*", "ep_*", "*eplb*", "*elastic*", "*deepep*", "*expert*", "lm_head_vp_size", "enable_*cp*", "enable_*tp*", "enable_dp_*", "enable_kv_cache_sharding", "*layernorm_sp*", "*batch_overlap", "enable_quant_communications", "base_gpu_id", "gpu_id_step", "use_ray", "disaggregation_*", "*encoder*", "language_only", "enable_pd_role_switch", "is_embedding", "enable_multimodal", "enable_mis", "dllm_*", "uocr_*", "*engram*", "inkling2_*", "training_free_loop", "*hicache*", "enable_hierarchical_cache", "*hisparse*", "*lmcache*", "*flexkv*", "*linker*", "enable_unified_memory", "*offload*", "kt_*", "*memory_saver", "*cpu_backup", "weight_cache_*", "remote_instance_*", "modelexpress_config", "quantization_param_path", "modelopt_*", "quantize_and_serve", "rl_*", "prefill_kv_cache_dequant_dtype", "prefill_only_disable_kv_cache", "enable_page_major_kv_layout", "kv_canary*", "enable_tf32_matmul", "speculative_*", "uno_lora_path", "enable_multi_layer_eagle", "decoupled_spec_*", "spec_trace_dir", "enable_lora_overlap_loading", "decode_attention_backend", "prefill_attention_backend", "moe_*_backend", "*gemm*_backend", "*megakernel", "*monokernel", "*symm_mem", "enable_nccl_nvls", "enable_deterministic_inference", "enable_custom_logit_processor", "watermark_*", "enable_watermark", "*return*hidden_state*", "aux_hidden_state_capture", "enable_return_indexer_topk", "enable_prefill_weight_versions", "debug_tensor_dump_*", "forward_hooks", "msprobe_dump_config", "enable_layerwise_nvtx_marker", "enable_waterfill", "max_ep_size", "enable_decoder_swa_bounded_replay"]
-ALLOWED = ["speculative_algorithm", "speculative_num_draft_tokens", "speculative_ngram_max_trie_depth", "disable_shared_experts_fusion"]
-IN_REQUESTS = ["input_embeds", "positional_embed_overrides", "image_data", "video_data", "audio_data", "watermark", "token_ids_logprob*", "return_sampling_mask", "return_entropy", "return_routed_experts", "return_indexer_topk", "return_hidden_states", "custom_logit_processor", "decision_layout", "multi_item_delimiter_indices", "token_indices_to_pool", "bidir_prefix_len"]
+OPTIONS = """
+    pp_* dp_size attn_dp_size attn_cp_size moe_dp_size moe_dense_tp_size *dwdp_size dcp_* cp_* ep_*
+    *eplb* *elastic* *deepep* *expert* lm_head_vp_size enable_*cp* enable_*tp* enable_dp_*
+    enable_kv_cache_sharding *layernorm_sp* *batch_overlap enable_quant_communications base_gpu_id
+    gpu_id_step use_ray disaggregation_* *encoder* language_only enable_pd_role_switch is_embedding
+    enable_multimodal enable_mis dllm_* uocr_* *engram* inkling2_* training_free_loop *hicache*
+    enable_hierarchical_cache *hisparse* *lmcache* *flexkv* *linker* enable_unified_memory *offload*
+    kt_* *memory_saver *cpu_backup weight_cache_* remote_instance_* modelexpress_config
+    quantization_param_path modelopt_* quantize_and_serve rl_* prefill_kv_cache_dequant_dtype
+    prefill_only_disable_kv_cache enable_page_major_kv_layout kv_canary* enable_tf32_matmul
+    speculative_* uno_lora_path enable_multi_layer_eagle decoupled_spec_* spec_trace_dir
+    enable_lora_overlap_loading decode_attention_backend prefill_attention_backend moe_*_backend
+    *gemm*_backend *megakernel *monokernel *symm_mem enable_nccl_nvls enable_deterministic_inference
+    enable_custom_logit_processor watermark_* enable_watermark *return*hidden_state*
+    aux_hidden_state_capture enable_return_indexer_topk enable_prefill_weight_versions
+    debug_tensor_dump_* forward_hooks msprobe_dump_config enable_layerwise_nvtx_marker
+    enable_waterfill max_ep_size enable_decoder_swa_bounded_replay
+"""
+ALLOWED = """
+    speculative_algorithm speculative_num_draft_tokens speculative_ngram_max_trie_depth
+    disable_shared_experts_fusion
+"""
+IN_REQUESTS = """
+    input_embeds positional_embed_overrides image_data video_data audio_data watermark
+    token_ids_logprob* return_sampling_mask return_entropy return_routed_experts return_indexer_topk
+    return_hidden_states custom_logit_processor decision_layout multi_item_delimiter_indices
+    token_indices_to_pool bidir_prefix_len
+"""
 # From `stop_strs` on they are SGLang's own notes, with which it would skip its checks.
-IN_SAMPLING = ["watermark", "stop_strs", "stop_regex_strs", "*_max_len", "is_normalized"]
+IN_SAMPLING = "watermark stop_strs stop_regex_strs *_max_len is_normalized"
 
 
 @cache
@@ -30,17 +55,18 @@ def defaults_of(kind: Any) -> dict[str, Any]:
 
 
 def check_arguments(arguments: Any) -> None:
-    choices = {
+    usual = defaults_of(arguments.__class__)
+    choices: dict[str, list[str | None]] = {
         "speculative_algorithm": [None, "NGRAM", "ngram"],
         "kv_cache_dtype": ["auto", "fp8_e4m3", "fp8_e5m2"],
         "attention_backend": [None, "torch_native"],
         "sampling_backend": [None, "pytorch"],
-        "lora_backend": [defaults_of(type(arguments))["lora_backend"], "torch_native"],
+        "lora_backend": [usual["lora_backend"], "torch_native"],
     }
     given = msgspec.structs.asdict(arguments)
     refuse(
-        changed(given, defaults_of(type(arguments)), OPTIONS)
-        | dict.fromkeys(ALLOWED, False)
+        changed(given, usual, OPTIONS)
+        | dict.fromkeys(ALLOWED.split(), False)
         | {f"{name}={given[name]}": given[name] not in each for name, each in choices.items()}
     )
 

@@ -22,7 +22,7 @@ def _allowed(request: Any, vocabulary: int) -> np.ndarray | None:
 
 
 def sampling_of(request: Any, seed: int) -> Sampling:
-    params, stops = request.sampling_params, set()
+    params, stops = request.sampling_params, set[Any]()
     if params.min_new_tokens:
         own = params.stop_token_ids, request.eos_token_ids, [request.tokenizer.eos_token_id]
         stops = stops.union(*filter(None, (*own, request.tokenizer.additional_stop_token_ids)))
@@ -32,7 +32,7 @@ def sampling_of(request: Any, seed: int) -> Sampling:
         seed if params.sampling_seed is None else params.sampling_seed,
         *(params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
         biases={int(token): bias for token, bias in (params.logit_bias or {}).items()},
-        stops=stops - {None},
+        stops=stops.difference([None]),
         least=params.min_new_tokens,
         wants_logprobs=request.return_logprob,
     )

@@ -105,7 +105,7 @@ class Loader:
 
 
 def _moved_to_host(layer: Any) -> list[Tensor]:
-    stacks = []
+    stacks: list[Tensor] = []
     for name in ("lora_a_stacked", "lora_b_stacked"):
         stacked = getattr(layer, name)
         parts = stacked if isinstance(stacked, tuple) else (stacked,)

@@ -8,8 +8,21 @@ from deferfuse.serving.refusals import changed, refuse
 from deferfuse.serving.texts import MOST_LOGPROBS
 
 # Each is refused unless it has its default. tests/serving/vllm.toml lists the others.
-OPTIONS = ["pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel", "enable_elastic_ep", "enable_eplb", "prefill_context_parallel_size", "decode_context_parallel_size", "enable_hc_sp", "enable_dbo", "ubatch_size", "enable_fault_tolerance", "device_ids", "enable_batch_sharded_sampling", "kv_transfer_config", "ec_transfer_config", "kv_offloading_size", "cpu_offload_gb", "offload_group_size", "enable_sleep_mode", "enable_cumem_allocator", "weight_transfer_config", "kv_cache_dtype_skip_layers", "kv_sharing_fast_prefill", "prefix_match_unit", "quantization_config", "moe_backend", "linear_backend", "attention_backend", "engram_config", "diffusion_config", "enable_prompt_embeds", "enable_return_routed_experts", "return_sampling_mask", "logits_processors", "logprobs_mode", "use_fp64_gumbel", "enable_trace_replay", "watermark_config", "fully_sharded_loras", "profiler_config", "enable_layerwise_nvtx_tracing", "ray_workers_use_nsight"]
-IN_REQUESTS = ["prompt_logprob_token_ids", "prompt_logprob_start", "logprob_token_ids", "thinking_token_budget", "trace_decode_token_ids"]
+OPTIONS = """
+    pipeline_parallel_size data_parallel_size enable_expert_parallel enable_elastic_ep enable_eplb
+    prefill_context_parallel_size decode_context_parallel_size enable_hc_sp enable_dbo ubatch_size
+    enable_fault_tolerance device_ids enable_batch_sharded_sampling kv_transfer_config
+    ec_transfer_config kv_offloading_size cpu_offload_gb offload_group_size enable_sleep_mode
+    enable_cumem_allocator weight_transfer_config kv_cache_dtype_skip_layers kv_sharing_fast_prefill
+    prefix_match_unit quantization_config moe_backend linear_backend attention_backend engram_config
+    diffusion_config enable_prompt_embeds enable_return_routed_experts return_sampling_mask
+    logits_processors logprobs_mode use_fp64_gumbel enable_trace_replay watermark_config
+    fully_sharded_loras profiler_config enable_layerwise_nvtx_tracing ray_workers_use_nsight
+"""
+IN_REQUESTS = """
+    prompt_logprob_token_ids prompt_logprob_start logprob_token_ids thinking_token_budget
+    trace_decode_token_ids
+"""
 _CACHE_DTYPES = "auto", "fp8", "fp8_e4m3", "fp8_e5m2"
 
 
@@ -57,7 +70,7 @@ def check_request(inputs: Any, params: Any) -> None:
     counts = {name: getattr(params, name) or 0 for name in ("logprobs", "prompt_logprobs")}
     refuse(
         {
-            **{name: getattr(params, name) is not None for name in IN_REQUESTS},
+            **{name: getattr(params, name) is not None for name in IN_REQUESTS.split()},
             **{
                 f"{name} beyond {MOST_LOGPROBS}": not 0 <= count <= MOST_LOGPROBS
                 for name, count in counts.items()

@@ -69,9 +69,9 @@ class Requests(dict[str, Request]):
         chunks = []
         for name, count in scheduled.num_scheduled_tokens.items():
             request, drafts = self[name], guessed.get(name, ())
-            span = request.computed, request.computed + count - len(drafts)
+            start, end = request.computed, request.computed + count - len(drafts)
             scored_from = None if request.prompt_logprobs is None else request.scored
-            request.scored = max(request.scored, span[1])
+            request.scored = max(request.scored, end)
             others = masks.get(name), slots.get(name, NO_ADAPTER), scored_from
-            chunks.append(Chunk(request.text, *span, request.pages, drafts, *others))
+            chunks.append(Chunk(request.text, start, end, request.pages, drafts, *others))
         return chunks

@@ -16,6 +16,8 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from deferfuse import config
+from deferfuse.compat import patches
+from deferfuse.compat.vllm_layers import cache_scales_of
 from deferfuse.frontends.device import registration
 from deferfuse.serving import processes, sizing
 from deferfuse.serving.batches import Batch
@@ -32,9 +34,11 @@ _FLOAT8 = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+_WITHOUT_QUEUE = {"use_message_queue_broadcaster": False}
 logger = init_logger("vllm.deferfuse")
 experts.register()
 quantized.register()
+patches.VLLM_GROUPS.wrap(lambda make, *given, **named: make(*given, **named | _WITHOUT_QUEUE))
 
 
 class Worker(WorkerBase):
@@ -54,7 +58,7 @@ class Worker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config):
             self._model = get_model(vllm_config=self.vllm_config)
-            self._loader = self.lora_config and Loader(self._model, self.vllm_config)
+            self._loader: Any = self.lora_config and Loader(self._model, self.vllm_config)
         self._layers = get_layers_from_vllm_config(self.vllm_config, Attention)
         is_uneven = any(each.head_size != each.head_size_v for each in self._layers.values())
         refuse({"values of another width than the keys": is_uneven})
@@ -103,7 +107,7 @@ class Worker(WorkerBase):
         for layer in self._layers.values():
             heads, scales = (
                 (layer.num_kv_heads, layer.head_size),
-                (layer._k_scale_float, layer._v_scale_float),
+                cache_scales_of(layer),
             )
             layer.impl.cache = Cache(pages, heads, self._stored(layer), scales)
         adapters = self._loader and self._loader.adapters
