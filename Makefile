@@ -81,6 +81,7 @@ vllm sglang: %: .venv-%/.ready
 bench-serving: .venv-vllm/.ready .venv-sglang/.ready
 	.venv-vllm/bin/python -m bench.servers
 	$(ALONE) .venv-vllm/bin/python -m bench.serving
+	$(ALONE) .venv-vllm/bin/python -m bench.decoding
 
 jobs: $(JOBS_VENV)/.jobs
 	$(JOBS_VENV)/bin/python -m pytest -q -m long tests/jobs

@@ -10,6 +10,7 @@ import random
 import signal
 import statistics
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -88,11 +89,18 @@ def served(server: servers.Server, requests: list[Request]) -> list[float]:
     return firsts
 
 
+@contextlib.contextmanager
+def timed(seconds: list[float]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds.append(time.perf_counter() - start)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=servers.MODELS["smol"])
     parser.add_argument("--engines", nargs="+", default=["vllm", "sglang"])
-    for name, default in {"requests": 32, "longest": 128, "rounds": 3}.items():
+    for name, default in {"requests": 32, "longest": 128, "rounds": 3, "starts": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, passed_on = parser.parse_known_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -102,10 +110,15 @@ def main() -> None:
         "generate_batch": partial(in_a_batch, model),
     }
     rounds: dict[str, list[tuple[float, float]]] = {}
+    starts: dict[str, list[float]] = {each: [] for each in options.engines}
     with contextlib.ExitStack() as stack:
         for engine in options.engines:
             command = engine, options.model, "--dtype=float32", *passed_on
-            server = stack.enter_context(servers.serving(*command))
+            for _ in range(options.starts - 1):
+                with timed(starts[engine]), servers.serving(*command) as server:
+                    server.signal(signal.SIGKILL)
+            with timed(starts[engine]):
+                server = stack.enter_context(servers.serving(*command))
             server.signal(signal.SIGSTOP)
             contenders[engine] = partial(served, server)
         for run in contenders.values():
@@ -122,6 +135,8 @@ def main() -> None:
     for name, each in rounds.items():
         first = statistics.median(first for _, first in each)
         print(report.row([name, f"{rates[name]:.1f}", f"{first:.2f}"]))
+    for engine, seconds in starts.items():
+        print(f"\n{engine} started in {' and '.join(f'{each:.0f} s' for each in seconds)}.")
     targets = ("vllm", "generate", 3), ("vllm", "generate_batch", 1), ("sglang", "vllm", 0.7)
     verdicts = [
         Verdict(f"{name} against {other}", rates[name] / rates[other], at_least=least)

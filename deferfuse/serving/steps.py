@@ -7,6 +7,7 @@ chose from the device, so it can start while that one runs.
 
 import threading
 import time
+import warnings
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from deferfuse.config import DEVICE_NAME
 from deferfuse.counters import counters
+from deferfuse.errors import RecompileWarning
 from deferfuse.frontends.device import registration
 from deferfuse.ops.serving.sampling import SAMPLE, SCORE, Rules
 from deferfuse.serving.adapters import Adapters
@@ -189,9 +191,11 @@ class Steps:
         start, smallest = time.monotonic(), next(iter(self._buckets.values()))
         registration.synchronize()
         launch(partial(self._rehearsed, smallest), smallest.packed([], {}))
-        for number, size in enumerate(self._buckets, 1):
-            report(f"Compiling step {number} of {len(self._buckets)}, for {size} tokens")
-            self._started_with([Chunk(Text([0], Sampling(least=1)), 0, 1, [0])], size)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* recompiles", RecompileWarning)  # one a bucket
+            for number, size in enumerate(self._buckets, 1):
+                report(f"Compiling step {number} of {len(self._buckets)}, for {size} tokens")
+                self._started_with([Chunk(Text([0], Sampling(least=1)), 0, 1, [0])], size)
         self._started_with([Chunk(Text([0, 0], Sampling()), 0, 1, [0], scored_from=0)], size)
         registration.synchronize()
         self.settle()

@@ -19,7 +19,7 @@ def needs(engine):
 @needs("vllm")
 def test_vllm_chunks_preempts_and_shares_prefixes_in_one_launch_a_step(tmp_path):
     code = """
-        import sys, deferfuse, vllm
+        import sys, deferfuse, pytest, vllm
         from tests.serving import models
 
         model, requests = sys.argv[1], models.mixed_requests(8)
@@ -32,7 +32,14 @@ def test_vllm_chunks_preempts_and_shares_prefixes_in_one_launch_a_step(tmp_path)
         for output, (prompt, _) in zip(outputs, requests):
             assert output.outputs[0].token_ids == models.greedy(model, prompt, 30)
         assert counts["vllm:num_preemptions"].value and counts["vllm:prefix_cache_hits"].value
-        assert stats.launches > 30 and not stats.compiles and not stats.fallbacks
+        assert stats.launches > 30
+
+        settings = vllm.SamplingParams(max_tokens=30, prompt_logprobs=0, frequency_penalty=1)
+        outputs = engine.generate([{"prompt_token_ids": each} for each, _ in requests], settings)
+        for output, (prompt, _) in zip(outputs, requests):
+            found = [each[at].logprob for each, at in zip(output.prompt_logprobs[1:], prompt[1:])]
+            assert found == pytest.approx(models.scores(model, prompt), abs=1e-4)
+        assert not deferfuse.stats().compiles and not deferfuse.stats().fallbacks
     """
     model = models.tiny("llama", tmp_path)
     ended = run_python(code, model, VLLM_ENABLE_V1_MULTIPROCESSING=0, **servers.QUIET)
@@ -43,9 +50,19 @@ def test_vllm_chunks_preempts_and_shares_prefixes_in_one_launch_a_step(tmp_path)
 @needs("vllm")
 def test_the_benchmark_runs(tmp_path):
     model = models.tiny("llama", tmp_path)
-    options = "--engines vllm --requests 3 --longest 12 --rounds 1 --max-num-batched-tokens=4"
+    options = (
+        "--engines vllm --requests 3 --longest 12 --rounds 1 --starts 1 --max-num-batched-tokens=4"
+    )
     ended = run_python("from bench.serving import main; main()", "--model", model, *options.split())
     assert "vllm against generate_batch" in ended.output
+
+
+@pytest.mark.smoke
+@needs("vllm")
+def test_the_benchmark_of_decoding_runs():
+    options = "--platform simulated --layers 1 --sequences 4 --steps 2"
+    ended = run_python("from bench.decoding import main; main()", *options.split())
+    assert "The device's share of a step, penalties" in ended.output
 
 
 @pytest.mark.long
