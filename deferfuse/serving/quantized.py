@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deferfuse.compat.engine_layers import forbid_updates
 from deferfuse.numerics.floats import SCALED_BLOCK
 from deferfuse.ops.registry import aten
 from deferfuse.record.modes import EagerMode, set_eager_mode
@@ -29,13 +30,16 @@ def check_checkpoint(
     """`config` is the checkpoint's `quantization_config`."""
     if method is None:
         return
+    config = config or {}
+    sparsity = config.get("sparsity_config") or {}
     lacking = {
         f"the quantization {method}": method not in ("fp8", "compressed-tensors"),
         "quantizing a model while it loads": not config,
         "quantized experts": has_experts,
-        **{name: (config or {}).get(name) for name in ("transform_config", "sparsity_config")},
+        "transform_config": config.get("transform_config"),
+        "sparsity_config": sparsity.get("targets") or sparsity.get("format", "dense") != "dense",
     }
-    for group in (config or {}).get("config_groups", {}).values():
+    for group in config.get("config_groups", {}).values():
         weights, inputs = group.get("weights") or {}, group.get("input_activations")
         kind = f"{weights.get('type')}{weights.get('num_bits')}"
         for name, is_used in {
@@ -44,7 +48,7 @@ def check_checkpoint(
             f"quantized activations with {kind}": inputs and kind != "float8",
             "quantized outputs": group.get("output_activations"),
             "quantized embeddings": "Embedding" in group["targets"],
-            "actorder=group": weights.get("actorder") in ("group", "dynamic"),
+            "actorder=group": str(weights.get("actorder")).lower() in ("true", "group", "dynamic"),
         }.items():
             lacking[name] = lacking.get(name) or is_used
     refuse(lacking)
@@ -124,6 +128,7 @@ def _of_integers(layer: Any, bits: int, dtype: torch.dtype) -> Product:
 def prepare(method: Any, layer: Any) -> None:
     """`method` is the engine's for this layer. Only compressed-tensors has a scheme."""
     scheme = getattr(layer, "scheme", None) or method
+    forbid_updates(layer, "Serving on the tpu device does not support updating quantized weights.")
     with set_eager_mode(EagerMode.DEFER_AND_FUSE):
         if hasattr(layer, "weight_packed"):
             bits = int(32 / scheme.pack_factor)

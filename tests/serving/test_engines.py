@@ -46,6 +46,42 @@ def test_vllm_chunks_preempts_and_shares_prefixes_in_one_launch_a_step(tmp_path)
     assert "not one launch" not in ended.errors
 
 
+@pytest.mark.long
+@needs("vllm")
+def test_vllm_with_adapters_of_one_name_and_drafts_that_only_fill_a_step(tmp_path):
+    code = """
+        import sys, vllm
+        from vllm.lora.request import LoRARequest
+        from tests.serving import checkpoints, models
+
+        model, [(prompt, _)] = sys.argv[1], models.mixed_requests(1)
+        drafts = {"method": "ngram", "num_speculative_tokens": 3}
+        sizes = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "max_loras": 2}
+        options = {"enable_lora": True, "speculative_config": drafts, **sizes}
+        engine = vllm.LLM(model, dtype="float32", **options)
+        folders = [checkpoints.adapter(model, f"{model}/{at}", at, "all-linear") for at in (1, 2)]
+        loras = [LoRARequest("same", at, each) for at, each in enumerate(folders, 1)]
+        greedy = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+        settings = vllm.SamplingParams(**greedy, skip_reading_prefix_cache=True)
+        outputs = engine.generate([{"prompt_token_ids": prompt}] * 2, settings, lora_request=loras)
+        for output, folder in zip(outputs, folders):
+            assert output.outputs[0].token_ids == models.greedy(folder, prompt, 12)
+
+        # A prompt of one token that joins a running request is filled up with drafts of -1.
+        steps, found = engine.llm_engine, []
+        settings = vllm.SamplingParams(**greedy, frequency_penalty=2, allowed_token_ids=[*range(9)])
+        for others in (0, 1):
+            if others:
+                steps.add_request("-1", {"prompt_token_ids": [7]}, vllm.SamplingParams(**greedy))
+                steps.step()
+            [*_, output] = engine.generate({"prompt_token_ids": [5]}, settings)
+            found.append(output.outputs[0].token_ids)
+        assert found[0] == found[1]
+    """
+    model = models.tiny("llama", tmp_path)
+    run_python(code, model, VLLM_ENABLE_V1_MULTIPROCESSING=0, **servers.QUIET)
+
+
 @pytest.mark.smoke
 @needs("vllm")
 def test_the_benchmark_runs(tmp_path):

@@ -25,6 +25,7 @@ from tests.serving.clients import (
 
 checkpoints = pytest.importorskip("tests.serving.checkpoints")
 pytestmark = pytest.mark.long
+ADMIN = ["--admin-api-key=test"] * (ENGINE == "sglang")
 DRAFTS = {
     "vllm": [
         '--speculative-config={"method":"ngram","num_speculative_tokens":1,"prompt_lookup_min":1,"prompt_lookup_max":4}'
@@ -38,7 +39,7 @@ LORA = {
         "--max-device-loras=3",
         "--max-lora-rank=8",
         "--lora-target-modules=all",
-        "--admin-api-key=test",
+        *ADMIN,
     ],
 }[ENGINE]
 
@@ -53,8 +54,12 @@ def errors_of(server):
 @pytest.mark.parametrize("options", [[], [TWO_RANKS]])
 def test_weights_of_int8_int4_and_float8_give_the_dequantized_models_tokens(tmp_path, options):
     model = checkpoints.compressed(checkpoints.WEIGHTS_ONLY, tmp_path)
-    with serving(model, *SMALL_STEPS, *options) as server:
+    with serving(model, *SMALL_STEPS, *ADMIN, *options) as server:
         assert_matches_the_cpu(server, models.mixed_requests(6))
+        if ENGINE == "sglang":
+            key = {"Authorization": "Bearer test"}
+            answer = post(server, "/update_weights_from_disk", {"model_path": model}, headers=key)
+            assert "does not support updating" in answer.text
         assert errors_of(server).max() < 1e-4
 
 

@@ -18,7 +18,9 @@ def _allowed(request: Any, vocabulary: int) -> np.ndarray | None:
     mask = grammar.allocate_vocab_mask(vocabulary, 1, "cpu")
     grammar.fill_vocab_mask(mask, 0)
     bits: np.ndarray = mask.numpy()
-    return np.packbits(~bits, 1, "little").view(np.int32) if bits.dtype == bool else bits
+    if bits.dtype == bool:
+        bits = np.packbits(np.pad(~bits, [(0, 0), (0, -vocabulary % 32)]), 1, "little")
+    return bits.view(np.int32)
 
 
 def sampling_of(request: Any, seed: int) -> Sampling:

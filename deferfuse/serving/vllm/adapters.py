@@ -91,17 +91,25 @@ class Loader:
 
     def slots_for(self, requests: Mapping[str, Request]) -> tuple[dict[str, int], set[str]]:
         """Also the requests whose adapters cannot be loaded."""
-        wanted = {name: each.lora for name, each in requests.items() if each.lora}
-        active, loaded = self._slots.lora_index_to_id, set()
+        loras = {name: each.lora for name, each in requests.items() if each.lora}
+        # An adapter that has been loaded again has its old name, and a new number.
+        wanted, active = (
+            {each.lora_int_id: each for each in loras.values()},
+            self._slots.lora_index_to_id,
+        )
         # Those that have a slot go first, so that none of them loses it.
-        for lora in sorted({*wanted.values()}, key=lambda each: each.lora_int_id not in active):
+        for number in sorted(wanted, key=lambda each: each not in active):
             try:
-                self.add(lora)
-                loaded.add(lora)
+                self.add(wanted[number])
             except Exception:
-                logger.exception("The adapter %s could not be loaded.", lora.lora_name)
-        slots = {name: active.index(e.lora_int_id) for name, e in wanted.items() if e in loaded}
-        return slots, wanted.keys() - slots.keys()
+                logger.exception(
+                    "The adapter %s could not be loaded.", wanted.pop(number).lora_name
+                )
+        for lora in loras.values():
+            lora.load_inplace = False  # or every step of its request would read it again
+        numbers = {name: each.lora_int_id for name, each in loras.items()}
+        slots = {name: active.index(each) for name, each in numbers.items() if each in wanted}
+        return slots, loras.keys() - slots.keys()
 
 
 def _moved_to_host(layer: Any) -> list[Tensor]:

@@ -70,6 +70,7 @@ class Requests(dict[str, Request]):
         for name, count in scheduled.num_scheduled_tokens.items():
             request, drafts = self[name], guessed.get(name, ())
             start, end = request.computed, request.computed + count - len(drafts)
+            drafts = [each for each in drafts if each >= 0]  # the others only fill the step
             scored_from = None if request.prompt_logprobs is None else request.scored
             request.scored = max(request.scored, end)
             others = masks.get(name), slots.get(name, NO_ADAPTER), scored_from

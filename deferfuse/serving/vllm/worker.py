@@ -17,7 +17,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from deferfuse import config
 from deferfuse.compat import patches
-from deferfuse.compat.vllm_layers import cache_scales_of
+from deferfuse.compat.engine_layers import cache_scales_of
 from deferfuse.frontends.device import registration
 from deferfuse.serving import processes, sizing
 from deferfuse.serving.batches import Batch
