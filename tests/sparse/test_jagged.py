@@ -14,6 +14,9 @@ from deferfuse.backends.cuda.kernels import TRITON
 from tests.support import assert_matches_cpu, with_kernels
 
 pytestmark = pytest.mark.usefixtures("fused")
+needs_newer_varlen = pytest.mark.skipif(
+    torch.__version__ < (2, 12), reason="torch 2.11's varlen_attn lacks enable_gqa and seqused_k"
+)
 
 
 def offsets_of(lengths, dtype=torch.int64):
@@ -89,6 +92,7 @@ def assert_varlen_matches(queries, keys, window, key_heads=2):
     assert_matches_cpu(program, strides=False, rtol=1e-4, atol=1e-4)
 
 
+@needs_newer_varlen
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 1)])
 @pytest.mark.parametrize(
     ("queries", "keys"), [([3, 0, 9], [3, 0, 9]), ([2, 4], [7, 4]), ([700, 5, 400], [700, 5, 400])]
@@ -97,12 +101,14 @@ def test_varlen_attention(queries, keys, window):
     assert_varlen_matches(queries, keys, window, 1 if queries != keys else 2)
 
 
+@needs_newer_varlen
 def test_varlen_attention_by_the_gpus_kernel():
     with with_kernels(TRITON) as used:
         assert_varlen_matches([150, 6, 100], [150, 6, 100], (-1, 0))
     assert used == ["attend", "attend_backward"]
 
 
+@needs_newer_varlen
 @torch.no_grad()
 def test_varlen_attention_to_pages():
     query, key, value = torch.randn(3, 2, 16), *torch.randn(2, 6, 4, 2, 16)
