@@ -30,21 +30,29 @@ def attend(
     scale: float,
     **others: Any,
 ) -> list[Array]:
-    """`lengths` are each batch entry's counts of queries and of keys."""
+    """`lengths` are each batch entry's counts of queries and of keys.
+
+    The arrays have heads before tokens. But models keep a token's heads together in memory, and so
+    cuDNN gets them in that order: these transposes then cancel the model's own.
+    """
+
+    def swapped(arrays: Sequence[Array]) -> list[Array]:
+        return [each.swapaxes(1, 2) if each.ndim == 4 else each for each in arrays]
+
     unused = jnp.zeros(0, inputs[0].dtype)
     results = primitive.bind(
-        *inputs,
+        *swapped(inputs),
         unused if bias is None else bias,
         *(lengths or [unused] * 2),
         *[unused] * 4,  # for queries and keys, their offsets and their page tables
-        *saved,
+        *swapped(saved),
         scale=scale,
         seed=0,
         dropout_rate=0.0,
         variadic_args=(bias is not None, False),
         mask_type=_MASKS[causal, lengths is not None],
-        layout=fused.AttentionLayout.BNTH.value,
+        layout=fused.AttentionLayout.BTNH.value,
         sliding_window_length=None,
         **others,
     )
-    return list(results)
+    return swapped(results)

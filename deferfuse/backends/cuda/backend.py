@@ -22,6 +22,8 @@ _OPTIONS: Options = {
     "xla_gpu_shard_autotuning": False,
     # cuBLAS's products are faster than XLA's own, which also take long to tune.
     "xla_gpu_enable_triton_gemm": False,
+    # Joining products that share an operand would copy their weights together at every launch.
+    "xla_gpu_dot_merger_threshold_mb": 0,
     # XLA's own Triton code divides approximately, whatever LLVM is told.
     "xla_disable_hlo_passes": "triton-softmax-rewriter,fusion-block-level-rewriter",
     "xla_gpu_experimental_enable_fusion_autotuner": False,
