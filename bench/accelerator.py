@@ -53,8 +53,11 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _warm_up(process: Process) -> tuple[float, list[list[float]]]:
-    return process.ask("first")["seconds"], process.ask("warm_up")["samples"]
+def _warm_up(process: Process) -> tuple[Figures, list[list[float]]]:
+    """The first step need not wait for all its compiles, such as the optimizer's."""
+    first, start = process.ask("first")["seconds"], time.monotonic()
+    samples = process.ask("warm_up")["samples"]
+    return {"first": first, "warm": first + time.monotonic() - start}, samples
 
 
 def _time(processes: dict[str, Process], name: str, conditions: Conditions) -> dict[str, Figures]:
@@ -105,7 +108,7 @@ def _run_together(
                     {each: processes[name, each] for each in ready}, name, conditions
                 )
             for each in ready:
-                results[name][each]["first"] = warm[name, each][0]
+                results[name][each] |= warm[name, each][0]
     return results
 
 
@@ -116,7 +119,8 @@ def _rows(name: str, results: dict[str, Figures]) -> str:
         cells = [f"{1e3 * each:.1f}" if each else "" for each in times]
         speed = f"{results['native']['wall'] / times[0]:.2f}x" if "native" in results else ""
         titles = "" if lines else WORKLOADS[name].title, CONTENDERS[contender].title
-        lines.append(row([*titles, *cells, speed, f"{figures['first']:.0f}"]))
+        starts = [f"{figures[each]:.0f}" for each in ("first", "warm")]
+        lines.append(row([*titles, *cells, speed, *starts]))
     return "\n".join(lines)
 
 
@@ -133,9 +137,8 @@ def main() -> None:
         else machine.describe(options.platform)
     )
     columns = [f"{each.capitalize()} ms" for each in ("wall", *PHASES, "kernels")]
-    print(
-        "\n" + heading(["Program", "Contender", *columns, "Speed-up", "First step s"]), flush=True
-    )
+    columns += ["Speed-up", "First step s", "Warm after s"]
+    print("\n" + heading(["Program", "Contender", *columns]), flush=True)
     results: dict[str, dict[str, Figures]] = {}
     for done, names in enumerate(groups):
         share = (60 * options.minutes - (time.monotonic() - start)) / (len(groups) - done)
@@ -143,15 +146,14 @@ def main() -> None:
         found = _run_together(names, contenders, conditions, 3600 if is_simulated else 0.75 * share)
         print(*(_rows(*each) for each in found.items()), sep="\n", flush=True)
         results |= found
+        if options.output:
+            written = {"platform": options.platform, "results": results}
+            options.output.write_text(json.dumps(written, indent=1))
     walls = {
         name: {who: each["wall"] for who, each in found.items()} for name, found in results.items()
     }
     if verdicts := targets.judge_accelerator(walls):
         print(f"\n{verdict_table(verdicts)}")
-    if options.output:
-        options.output.write_text(
-            json.dumps({"platform": options.platform, "results": results}, indent=1)
-        )
     missing = [name for name in options.programs if name not in results]
     sys.exit(f"No figures for {', '.join(missing)}." if missing else 0)
 

@@ -49,8 +49,10 @@ def _peak_of_pjrt(platform: str) -> Callable[[], int] | None:
 def _kernels_of_xla(run: Callable[[], object]) -> float:
     import jax
 
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # it would take seconds
     with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
+        with jax.profiler.trace(folder, profiler_options=options):
             run()
             torch.tpu.synchronize()
         (path,) = Path(folder).rglob("*.xplane.pb")
