@@ -60,7 +60,8 @@ def test_an_installed_module_counts_as_the_script_and_so_do_its_children(tmp_pat
         "import subprocess, sys, trainer; print(trainer.FOUND, sys.argv[1:], flush=True)\n"
         "subprocess.run([sys.executable, '-c', 'import trainer; print(trainer.FOUND)'])"
     )
-    ended = run("-m", "trainer", "--lr", 1, env={**os.environ, "PYTHONPATH": str(package.parent)})
+    path = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+    ended = run("-m", "trainer", "--lr", 1, env={**os.environ, "PYTHONPATH": path})
     assert ended.stdout == "True ['--lr', '1']\nTrue\n", ended.stderr
 
 

@@ -46,6 +46,8 @@ def test_float8_with_scales_for_a_tensor_or_a_row(scales, dtypes):
         left, right = torch.randn(16, 32).to(device, dtypes[0]), torch.randn(48, 32).to(device)
         first, second = (torch.rand(each).to(device) for each in scales)
         right, bias = right.to(dtypes[1]).t(), torch.randn(48).to(device, dtypes[2])
+        if device == "cpu" and first.dim() and torch.__version__ < (2, 12):  # it lacks such scales
+            return ((left.float() * first) @ (right.float() * second) + bias).to(dtypes[2])
         return torch._scaled_mm(left, right, first, second, bias, out_dtype=dtypes[2])
 
     assert_matches_cpu(program)

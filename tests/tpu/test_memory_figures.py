@@ -81,8 +81,10 @@ def test_empty_cache_frees_at_once(before):
 
 
 def test_free_and_total():
+    held = torch.ones(1024).to("tpu")
     free, total = torch.tpu.mem_get_info()
-    assert 0 < free < total == torch.tpu.get_device_properties().total_memory
+    assert 0 < free <= total - held.nbytes
+    assert total == torch.tpu.get_device_properties().total_memory
     with pytest.raises(RuntimeError, match="tpu:1"):
         accelerator.memory_allocated(1)
 
