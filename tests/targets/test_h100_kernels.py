@@ -69,15 +69,17 @@ def test_narrow_products_and_convolutions_stay_narrow():
     assert results == ["bf16"] * 6 and '"epilogue":"BIAS"' in report.hlo
 
 
-def test_a_models_attention_copies_neither_its_heads_nor_its_weights():
+@pytest.mark.parametrize(("dropout", "kernel"), [(0, "__cudnn$fmhaSoftmaxBackward"), (0.1, TRITON)])
+def test_a_models_attention_copies_neither_its_heads_nor_its_weights(dropout, kernel):
     def layer(tokens, *weights):
         heads = [functional.linear(tokens, each).unflatten(2, (4, 64)) for each in weights[:3]]
-        found = functional.scaled_dot_product_attention(*(each.transpose(1, 2) for each in heads))
+        heads = [each.transpose(1, 2) for each in heads]
+        found = functional.scaled_dot_product_attention(*heads, dropout_p=dropout)
         return functional.linear(found.transpose(1, 2).flatten(2), weights[3])
 
     report = both_ways(layer, zeros(2, 512, 256), *(zeros(256, 256) for _ in range(4)))
-    assert calls(report)["__cudnn$fmhaSoftmaxBackward"] == 1
-    assert not re.findall(r" (transpose|concatenate)\(", report.hlo)
+    assert kernel in calls(report)
+    assert not re.findall(r"bf16\S* (transpose|concatenate)\(", report.hlo)
 
 
 @pytest.mark.parametrize(

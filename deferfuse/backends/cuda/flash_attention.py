@@ -52,6 +52,15 @@ def _at(reference: Ref, batch: Any, head: Any, *rest: Any) -> tuple[Any, ...]:
     )
 
 
+def _in_memory(features: int, batch: Any, head: Any, token: Any) -> tuple[Any, ...]:
+    """Models keep a token's heads together, so transposing to that order cancels their own."""
+    return (batch, token, head) if features > 1 else (batch, head, token)
+
+
+def _transposed(array: Array) -> Array:
+    return array.transpose(*_in_memory(array.shape[3], 0, 1, 2), 3)
+
+
 def _run(call: Attention, tiles: Tiles, fold: Fold) -> list[Array]:
     side, scale, lengths, group = fold.side, call.scale, call.lengths, call.group
     words = tiles.words.mT if side else tiles.words
@@ -79,7 +88,10 @@ def _run(call: Attention, tiles: Tiles, fold: Fold) -> list[Array]:
 
         def rows_of(side: int, head: Array, span: Any) -> list[Array]:
             head = lax.div(head, jnp.int32(group)) if side else head
-            return [each[_at(each, batch, head, span)] for each in arrays[side]]
+            return [
+                each[_at(each, *_in_memory(each.shape[3], batch, head, span))]
+                for each in arrays[side]
+            ]
 
         def over_tiles(member: Array, state: Any) -> Any:
             place = batch, head * members + member
@@ -98,17 +110,20 @@ def _run(call: Attention, tiles: Tiles, fold: Fold) -> list[Array]:
         fixed = rows_of(side, head * members, own)
         found = fold.finish(triton.repeat(0, members, over_tiles, fold.start()))
         for result, value in zip(results, found, strict=True):
-            result[batch, head, own] = value.astype(result.dtype)
+            result[_in_memory(result.shape[3], batch, head, own)] = value.astype(result.dtype)
 
     tables = words, live_first(words), jnp.sum(words != 0, 3, jnp.int32)
-    by_query = [tiles.whole(each, 0) for each in (call.query, *fold.by_query)]
-    by_key = [tiles.whole(each, 1) for each in (call.key, call.value)]
+    by_query = [_transposed(tiles.whole(each, 0)) for each in (call.query, *fold.by_query)]
+    by_key = [_transposed(tiles.whole(each, 1)) for each in (call.key, call.value)]
     operands = tables, tiles.filled(call.scoring), (by_query, by_key)
     leading = len(call.query), heads, tiles.extent[side]
-    types = [ArrayType((*leading, each.shape[3]), each.dtype) for each in fold.like]
+    types = [
+        ArrayType((*_in_memory(each.shape[3], *leading), each.shape[3]), each.dtype)
+        for each in fold.like
+    ]
     grid, stages = (words.shape[2], heads, leading[0]), 1 if call.query.dtype == jnp.float32 else 2
     found = triton.call(flash_attention, grid, operands, types, stages=stages)
-    return [each[:, :, : lengths[side]] for each in found]
+    return [_transposed(each)[:, :, : lengths[side]] for each in found]
 
 
 def _widened(array: Array) -> Array:
