@@ -148,10 +148,13 @@ class TestSmolLM2:
         assert ours[1] == pytest.approx(theirs[1], abs=1e-3) and ours[2] == theirs[2]
 
     def test_a_grammar_that_ends_before_min_tokens(self, smol):
-        grammar = {"vllm": {"structured_outputs": {"regex": "yes"}}, "sglang": {"regex": "yes"}}
-        assert (
-            complete(smol, {"min_tokens": 8, **grammar[ENGINE]}, **STORY).choices[0].text == "yes"
-        )
+        if ENGINE == "vllm":
+            extra = {"min_tokens": 8, "structured_outputs": {"regex": "yes"}}
+            assert complete(smol, extra, **STORY).choices[0].text == "yes"
+        else:  # whose own sampler leaves no token either
+            with pytest.raises(openai.APIError, match="Grammar"):
+                complete(smol, {"min_tokens": 8, "regex": "yes"}, **STORY)
+            assert complete(smol, {"regex": "yes"}, **STORY).choices[0].text == "yes"
 
     def test_structured_output(self, smol):
         fields = {"city": {"enum": ["Paris", "Rome"]}, "is_large": {"type": "boolean"}}
