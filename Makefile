@@ -5,7 +5,8 @@ NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ON_ONE_GPU := tests/test_training.py tests/compat tests/record tests/runtime tests/tpu tests/block tests/compile \
-	tests/ops tests/shapes $(addprefix tests/kernels/test_,jax_op.py flash_attention.py gpu_kernels.py)
+	tests/ops tests/shapes $(addprefix tests/kernels/test_,jax_op.py flash_attention.py gpu_kernels.py cudnn_attention.py) \
+	$(addprefix tests/serving/test_,steps.py sampling.py paged_attention.py quantized.py)
 CORE := $(ON_ONE_GPU) tests/distributed/test_collectives.py
 PRODUCTS := $(BIN)/python -m tests.opinfo --products --checks values,gradients,transposed
 INTERPRETED := $(BIN)/python -m tests.opinfo --samples 8 --interpreted

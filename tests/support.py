@@ -115,6 +115,7 @@ def forget_history():
     size_policy.forget()
     places.forget()
     forget_lists()
+    replays._misses = 0
     vars(size_policy).pop("_hints", None)
 
 

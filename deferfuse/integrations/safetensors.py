@@ -15,9 +15,7 @@ from deferfuse.tpu.devices import check_device
 
 
 def _translated(device: Any) -> Any:
-    is_named = isinstance(device, str | torch.device) and str(device).startswith(
-        (DEVICE_NAME, "cuda")
-    )
+    is_named = str(device).partition(":")[0] in (DEVICE_NAME, "cuda")
     if not is_named or torch.device(device).type != DEVICE_NAME:
         return device
     check_device(device)

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-import msgspec
-
 
 def _typed(kind):
+    import msgspec
+
     if hasattr(kind, "model_fields"):
         return {name: each.annotation for name, each in kind.model_fields.items()}
     fields = dataclasses.fields if dataclasses.is_dataclass(kind) else msgspec.structs.fields
