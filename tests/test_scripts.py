@@ -18,7 +18,7 @@ SCRIPTS = {
     "bench.scaling --steps 1": "`import torch` with autoload",
     "bench.shapes --workloads bert --steps 1 --rounds 1 --tables native": "| bert |",
     "bench.lone_ops --rows 2 --rounds 1": "| bincount",
-    "bench.porting --side 256 --rounds 1 --steps 2": "| Target |",
+    "bench.porting --side 256 --rounds 1 --steps 4": "| Target |",
     "bench.fusion --programs roll --size 16": "roll: time",
     "bench.compile_time --additions 20 --tensors 40": "| adam | 40 |",
     "bench.overlap --width 16 --steps 1 --kinds inference": "| inference, with the host",

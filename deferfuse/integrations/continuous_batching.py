@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from deferfuse.backends.pjrt import client
 from deferfuse.compat import patches
 from deferfuse.config import DEVICE_NAME
 from deferfuse.frontends.device import registration
@@ -17,6 +16,9 @@ def _memory(original: Callable[[], Any]) -> Any:
     """The device, its bytes, and those that are reserved and allocated."""
     if not startup.is_started():
         return original()
+    # It imports JAX, which a program that never uses the device is spared.
+    from deferfuse.backends.pjrt import client
+
     registration.synchronize()
     used = client.total_memory() - client.free_memory()
     return torch.device(DEVICE_NAME), client.total_memory(), used, used
