@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+import deferfuse
 from deferfuse.backends.pjrt import client
-from deferfuse.ops.serving.sampling import Rules
+from deferfuse.ops.serving.sampling import SAMPLE, Rules, Setting
 from deferfuse.serving import sizing
 from deferfuse.serving.steps import Steps
 from deferfuse.serving.texts import Chunk, Sampling, Text
@@ -28,12 +29,11 @@ def chunk_of(sampling, prompt=(39,), output=(), grammar=None):
 
 def sample(chunks, rules=Rules.VLLM, logits=LOGITS):
     count, on_device = len(chunks), logits.to("tpu")
-    limits = sizing.Limits(count, count, 64, 16, VOCABULARY)
 
     class OneBucket(sizing.Limits):
         buckets = (count,)
 
-    limits = OneBucket(**vars(limits))
+    limits = OneBucket(count, count, 64, 16, VOCABULARY)
     steps = Steps(lambda _: on_device.expand(count, -1), lambda hidden: hidden, limits, rules)
     steps.warm_up(lambda _: None)
     return steps.start(chunks).outcomes()
@@ -105,6 +105,17 @@ def test_penalties_bans_and_logprobs():
     tokens, values, ranks = outcomes[2].logprobs
     assert tokens[0, :4].tolist() == [2, 0, 1, 2] and ranks == [3]
     np.testing.assert_allclose(np.exp(values[0, :4]), [0.15, 0.4, 0.3, 0.15], rtol=1e-5)
+
+
+def test_on_a_gpu_it_is_one_graph_so_the_host_waits_for_no_branch(fused, gpu_compiler, tmp_path):
+    floats = [torch.ones(4, each).to("tpu") for each in (4096, len(Setting), 4096)]
+    words = [torch.ones(4, each).int().to("tpu") for each in (1, 128, 4096)]
+    results = SAMPLE(floats[0] * 2, floats[1], *words, floats[2], 20, 0)
+    with torch.tpu.compiler.custom_compiler_options({"xla_dump_to": str(tmp_path)}):
+        deferfuse.compile_for("h100", *results)
+    [thunks] = tmp_path.glob("*region.thunk_sequence_after_thunk_passes.txt")
+    outermost = [each.split()[1] for each in thunks.read_text().splitlines() if each[:1].isdigit()]
+    assert outermost == ["kCommandBuffer"]
 
 
 def test_a_seeds_draws_are_uniform_and_its_own():

@@ -116,12 +116,14 @@ def _threshold(weights: Array, amounts: Any, needed: Array) -> Array:
     keys = lax.bitcast_convert_type(weights, INT32)
 
     def try_bit(count: Array, found: Array) -> Array:
-        higher = found | (jnp.int32(2**29) >> count)
+        higher = found | (jnp.int32(2**29) >> jnp.int32(count))
         reached = jnp.where(keys >= higher, amounts, 0).sum(1, keepdims=True)
         return jnp.where(reached >= needed, higher, found)
 
     # No weight is above 1, so the two highest bits are zeros.
-    found = lax.fori_loop(jnp.int32(0), jnp.int32(30), try_bit, jnp.zeros(needed.shape, INT32))
+    start = jnp.zeros(needed.shape, INT32)
+    # A branch that holds a loop cannot be in a GPU's graph, and the host would wait to choose it.
+    found = lax.fori_loop(0, 30, try_bit, start, unroll=not client.backend().has_cheap_loops)
     threshold: Array = lax.bitcast_convert_type(found, FLOAT32)
     return threshold
 
