@@ -23,11 +23,11 @@ pytestmark = pytest.mark.filterwarnings("error::deferfuse.RecompileWarning")
 class Model:
     """Layers of attention, and a LoRA on the embeddings. Slot 1 has an adapter."""
 
-    def __init__(self, limits=LIMITS, layers=2, pages=16):
+    def __init__(self, limits=LIMITS, layers=2, pages=16, stored=torch.float32):
         self.table, self.calls = torch.randn(VOCABULARY, WIDTH), 0
         self.stacks = torch.zeros(2, 3, WIDTH), torch.zeros(2, WIDTH, 3)
         self.adapters, self.on_device = Adapters(self.stacks), self.table.to("tpu")
-        self.caches = [Cache((pages, PAGE), (1, WIDTH), torch.float32) for _ in range(layers)]
+        self.caches = [Cache((pages, PAGE), (1, WIDTH), stored) for _ in range(layers)]
         self.steps = Steps(self.body, self.head, limits, adapters=self.adapters)
         self.steps.warm_up(lambda _: None)
         deferfuse.reset_stats()
@@ -179,8 +179,9 @@ def test_an_adapter_that_would_spoil_other_requests_is_refused(model):
     model.stacks[1][0] = 0
 
 
-def test_no_step_copies_the_cache_or_uploads_its_penalties(monkeypatch):
-    model, keys, sizes = Model(replace(LIMITS, length=2**15), 24, 4096), [], []
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_no_step_copies_the_cache_or_uploads_its_penalties(monkeypatch, stored):
+    model, keys, sizes = Model(replace(LIMITS, length=2**15), 24, 4096, stored), [], []
     text = Text([1, 2], Sampling(1, 3, 0.5, 0.1, 7, 2, 1, 1, {3: 1}, stops=[2], least=9))
     model.steps.start([rest_of(text, 1, 0)]).outcomes()
     monkeypatch.setattr(runtime._launcher, "observer", lambda _, recipe: keys.append(recipe.key))

@@ -24,3 +24,15 @@ def attend(call: Paged) -> Array:
     kernel = Call("paged_attention", [parts, call.reach, *reals], [parts], layouts)
     [output] = kernel.trace(operands, jax.ShapeDtypeStruct(query.shape, np.float32))
     return output.astype(query.dtype)
+
+
+def is_widened_by_xla(cache: Array, *others: Array) -> bool:
+    """Its own scatter would convert the whole cache to a wider dtype, and back."""
+    return cache.dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+
+def store(cache: Array, pages: Array, places: Array, pairs: Array) -> Array:
+    operands = cache, pages.astype(np.int32), places.astype(np.int32), pairs
+    layouts = [Layout(range(each.ndim), []) for each in (*operands, cache)]
+    result = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
+    return Call("store_in_pages", [], [], layouts).trace(operands, result, in_place=True)[0]

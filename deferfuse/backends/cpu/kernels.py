@@ -20,6 +20,7 @@ FORMS = [
 LIBRARY = [
     Kernel(lax.conv_general_dilated_p, convolutions.suits_library, convolutions.convolve),
     Kernel("attend_to_pages", attention.suits_library, attention.attend),
+    Kernel("store_in_pages", attention.is_widened_by_xla, attention.store),
     Kernel(lax.sort_p, lines.sort_suits_library, lines.sort),
     Kernel(lax.top_k_p, lines.top_k_suits_library, lines.top_k),
     Kernel(lax.scatter_add_p, lines.scatter_suits_library, lines.scatter_add),

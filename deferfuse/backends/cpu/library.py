@@ -53,8 +53,12 @@ class Call:
         arrays = {name: np.array(each, np.int64) for name, each in numbers.items()}
         return {"kernel": self.kernel, **arrays}
 
-    def trace(self, operands: Sequence[Array], *results: jax.ShapeDtypeStruct) -> Sequence[Array]:
-        return jax.ffi.ffi_call(_TARGET, results)(*operands, **self._attributes())
+    def trace(
+        self, operands: Sequence[Array], *results: jax.ShapeDtypeStruct, in_place: bool = False
+    ) -> Sequence[Array]:
+        """`in_place` gives the first result the first operand's memory."""
+        call = jax.ffi.ffi_call(_TARGET, results, input_output_aliases={0: 0} if in_place else {})
+        return call(*operands, **self._attributes())
 
     def emit(self, operands: Sequence[Any], result_type: Any) -> Any:
         """The same, at the insertion point of a module that is being edited."""

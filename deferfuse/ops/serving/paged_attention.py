@@ -31,6 +31,11 @@ _KEYS, _QUERIES = 128, 32  # in a tile
 _STRIPS = 32  # of one pass. Each goes on for as long as the longest, but a pass has its own cost
 
 
+@replaceable
+def store_in_pages(cache: Array, pages: Array, places: Array, pairs: Array) -> Array:
+    return cache.at[pages, places].set(pairs, mode="drop")
+
+
 def _written(cache: Array, key: Array, value: Array, *layout: Array) -> Array:
     (table, lengths, starts), tokens = layout, jnp.arange(len(key), dtype=INT32)
     owner = owner_of(starts[1:], tokens)
@@ -38,7 +43,7 @@ def _written(cache: Array, key: Array, value: Array, *layout: Array) -> Array:
     page = take(table, owner, position // cache.shape[1])
     page = jnp.where(tokens < starts[-1], page, len(cache))
     pairs = cast(jnp.stack([key, value], 2), cache.dtype).reshape(len(key), *cache.shape[2:])
-    return cache.at[page, position % cache.shape[1]].set(pairs, mode="drop")
+    return store_in_pages(cache, page, position % cache.shape[1], pairs)
 
 
 @replaceable

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 namespace deferfuse::cpu::paged {
@@ -122,6 +123,18 @@ void run_part(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef settings) {
         if (item++ % settings[0] == part) attend(call, (const Stored*)cache.const_data_ptr(), sequence, head, first, scratch.data());
   }
   if (part == 0) std::fill(call.output + call.starts[sequences] * width, call.output + query.numel(), 0.f);
+}
+
+// The tensors are the cache, each new token's page and place, its keys and values, and the cache
+// again as the result. A token whose page is out of range is padding.
+inline void store(c10::ArrayRef<at::Tensor> tensors) {
+  const at::Tensor& cache = tensors[4];
+  auto *pages = (const int32_t*)tensors[1].const_data_ptr(), *places = (const int32_t*)tensors[2].const_data_ptr();
+  size_t bytes = cache.stride(1) * cache.itemsize();
+  for (int64_t token = 0; token < tensors[1].size(0); ++token)
+    if (pages[token] >= 0 && pages[token] < cache.size(0))
+      std::memcpy((char*)cache.data_ptr() + (pages[token] * cache.size(1) + places[token]) * bytes,
+                  (const char*)tensors[3].const_data_ptr() + token * bytes, bytes);
 }
 
 inline void run(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef settings) {

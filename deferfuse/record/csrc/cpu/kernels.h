@@ -167,6 +167,7 @@ inline const std::pair<std::string_view, Kernel> kKernels[] = {
     {"images", convolve<kImages>},
     {"weights", convolve<kWeights>},
     {"paged_attention", [](Tensors& tensors, Settings settings) { paged::run(tensors, settings); }},
+    {"store_in_pages", [](Tensors& tensors, Settings) { paged::store(tensors); }},
     {"sort", [](Tensors& tensors, Settings axis) { at::sort_out(tensors[1], tensors[2], tensors[0], std::optional(true), axis[0]); }},
     {"top_k", [](Tensors& tensors, Settings) { tensors[0].scalar_type() == c10::kInt ? top_k<int32_t>(tensors) : top_k<int64_t>(tensors); }},
     {"scatter_add", [](Tensors& tensors, Settings) { AT_DISPATCH_ALL_TYPES(tensors[0].scalar_type(), "scatter_add", [&] { scatter_add<scalar_t>(tensors); }); }},
