@@ -14,6 +14,8 @@ def sampler(run):
         "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
     }
     model = diffusers.UNet2DModel(16, block_out_channels=(32, 64), layers_per_block=1, **blocks)
+    # At full size its random output makes sampling chaotic, and two CPU kernels part ways too.
+    model.conv_out.weight.mul_(0.1)
     model.to(run.device).eval()
     scheduler, chance = diffusers.DDIMScheduler(), random.Random(0)
     for _ in range(run.steps):
