@@ -39,6 +39,9 @@ class _Finding(Capture):
         return result
 
 
+_Captured = tuple[_Finding, Sequence[Tensor]]  # with the function's results
+
+
 class Frozen(Bundled):
     """The function may use other tensors than its arguments, and write to them.
 
@@ -49,11 +52,10 @@ class Frozen(Bundled):
         """Raises Refused if it does more than call ops, as when it reads a value."""
         super().__init__()
         self._function, self._count = function, len(arguments)
-        self._captured: list[Any] = []
-        self._captured += self._capture(arguments)
-        self._others = self._captured[0].found
+        self._unplanned: _Captured | None = self._capture(arguments)
+        self._others = self._unplanned[0].found
 
-    def _capture(self, tensors: Sequence[Tensor]) -> tuple[_Finding, Sequence[Tensor]]:
+    def _capture(self, tensors: Sequence[Tensor]) -> _Captured:
         capture = _Finding(tensors)
         try:
             with capture.recording():
@@ -63,8 +65,8 @@ class Frozen(Bundled):
             raise Refused(None, error) from error
 
     def plan(self, lists: Values) -> Any:
-        captured, self._captured = self._captured, []
-        capture, results = captured or self._capture(lists[0])
+        capture, results = self._unplanned or self._capture(lists[0])
+        self._unplanned = None
         if len(capture.inputs) != len(lists[0]):
             raise Refused(None, "it now uses other tensors than at first")
         return self._plan_of(capture, results)

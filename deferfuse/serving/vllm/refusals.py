@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from deferfuse.serving import quantized
 from deferfuse.serving.refusals import changed, refuse
 from deferfuse.serving.texts import MOST_LOGPROBS
@@ -23,7 +25,11 @@ IN_REQUESTS = """
     prompt_logprob_token_ids prompt_logprob_start logprob_token_ids thinking_token_budget
     trace_decode_token_ids
 """
-_CACHE_DTYPES = "auto", "fp8", "fp8_e4m3", "fp8_e5m2"
+FLOAT8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def check_options(original: Callable[[Any], None], arguments: Any) -> None:
@@ -33,7 +39,7 @@ def check_options(original: Callable[[Any], None], arguments: Any) -> None:
 
 def check_configuration(config: Any) -> None:
     model, guessing, stored = config.model_config, config.speculative_config, config.cache_config
-    cache_dtypes = *_CACHE_DTYPES, str(model.dtype).removeprefix("torch.")
+    cache_dtypes = "auto", *FLOAT8_CACHES, str(model.dtype).removeprefix("torch.")
     refuse(
         {
             "speculative decoding by another method than ngram": guessing

@@ -27,13 +27,9 @@ from deferfuse.serving.steps import Steps
 from deferfuse.serving.vllm import experts, quantized
 from deferfuse.serving.vllm.adapters import Loader
 from deferfuse.serving.vllm.outputs import Output
+from deferfuse.serving.vllm.refusals import FLOAT8_CACHES
 from deferfuse.serving.vllm.requests import Requests
 
-_FLOAT8 = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
 _WITHOUT_QUEUE = {"use_message_queue_broadcaster": False}
 logger = init_logger("vllm.deferfuse")
 experts.register()
@@ -83,7 +79,7 @@ class Worker(WorkerBase):
         return sizing.Limits(*counts, *sizes, self.vllm_config.num_speculative_tokens)
 
     def _stored(self, layer: Any) -> torch.dtype:
-        dtype: torch.dtype = _FLOAT8.get(layer.kv_cache_dtype, self.model_config.dtype)
+        dtype: torch.dtype = FLOAT8_CACHES.get(layer.kv_cache_dtype, self.model_config.dtype)
         return dtype
 
     def determine_available_memory(self) -> int:
