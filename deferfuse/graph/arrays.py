@@ -51,13 +51,22 @@ def memory_order(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
+def _is_dense(sizes: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> bool:
+    reach = 1
+    for axis in reversed(order):
+        if sizes[axis] != 1 and strides[axis] != reach:
+            return False
+        reach *= sizes[axis]
+    return True
+
+
 def dense_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int] | None:
     """The axes, outermost first, if the view has neither gaps nor overlaps."""
-    for order in (list(range(len(sizes))), memory_order(strides)):
-        expected = dense_strides(sizes, order)
-        if 0 in sizes or all(sizes[axis] == 1 or strides[axis] == expected[axis] for axis in order):
-            return order
-    return None
+    order = list(range(len(sizes)))
+    if 0 in sizes or _is_dense(sizes, strides, order):
+        return order
+    order = memory_order(strides)
+    return order if _is_dense(sizes, strides, order) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +89,8 @@ class View:
 
     def covers(self, base: ArrayType) -> bool:
         """Whether the view addresses each byte of `base` exactly once."""
-        return self.type.nbytes == base.nbytes and dense_order(self.shape, self.strides) is not None
+        is_as_large = math.prod(self.shape) * self.dtype.itemsize == base.nbytes
+        return is_as_large and dense_order(self.shape, self.strides) is not None
 
     def own_base(self) -> ArrayType:
         """The type of a storage made for this view alone."""

@@ -46,6 +46,7 @@ class Reason(enum.Enum):
     THREAD = "thread", False, "another thread needed its values, or took over from one that ended"
     BLOCK_EXIT = "block exit", True, "a defer_and_fuse block ended"
     RESTLESS = "restless", True, "regions from here kept changing, so this one ran in pieces"
+    SLIGHT = "slight", True, "it was one of many small regions, so ATen ran it with no compile"
     SPRAWLING = "sprawling", True, "its few ops had hundreds of sizes, so it ran in pieces"
     BY_LAYERS = "layers", True, "it was too long to compile whole, so it ran layer by layer"
     STRICT = "strict", True, "Strict mode launches each op"

@@ -4,9 +4,8 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +18,8 @@ SEED_WORDS = 4
 LIGHT, HEAVY = 1, 8
 # Sets the hashes of a plan without its checks apart from those of the plan.
 _UNCHECKED = 0x2545F4914F6CDD1D
+# What holds a plan's `numbers`, in their order.
+_SIZED = "storages", "result_types", "offset_views", "steps"
 
 
 class SlotKind(enum.IntEnum):
@@ -107,24 +108,54 @@ def _unfolded_bytes(step: Step) -> int:
     return window * max((view.type.nbytes for view in views), default=0)
 
 
-def _renumbered(part: Any, change: Callable[[Sizes], Sizes]) -> Any:
-    """Apply `change` to each run of sizes, strides or offsets."""
+_Maker = Callable[[Sizes], Any]
+
+
+def _maker(part: Any, found: list[int]) -> _Maker:
+    """Add the part's sizes, strides and offsets to `found`. The result makes it with others."""
+    start = len(found)
     match part:
-        case View():
-            shape, strides, [offset] = map(change, (part.shape, part.strides, (part.offset,)))
-            return replace(part, shape=shape, strides=strides, offset=offset)
-        case ArrayType():
-            return ArrayType(change(part.shape), part.dtype)
-        case Size():
-            return replace(part, value=change((part.value,))[0])
+        case View(storage, dtype, shape, strides, offset, slot, conjugate, negative):
+            found += *shape, *strides, offset
+            middle, end = start + len(shape), len(found) - 1
+            return lambda new: View(
+                storage,
+                dtype,
+                new[start:middle],
+                new[middle:end],
+                new[end],
+                slot,
+                conjugate,
+                negative,
+            )
+        case ArrayType(shape, dtype):
+            found += shape
+            end = len(found)
+            return lambda new: ArrayType(new[start:end], dtype)
+        case Size(value, is_position):
+            found.append(value)
+            return lambda new: Size(new[start], is_position)
         case list() | tuple():
-            return type(part)(_renumbered(item, change) for item in part)
-        case Step():
-            parts = part.arguments, [*part.keywords.values()], part.destinations
-            arguments, keywords, destinations = _renumbered(parts, change)
-            keywords = dict(zip(part.keywords, keywords, strict=True))
-            return Step(part.rule, arguments, keywords, destinations, part.promotion, part.op)
-    return part
+            kind, makers = type(part), [_maker(item, found) for item in part]
+            if len(found) > start:
+                return lambda new: kind([make(new) for make in makers])
+        case Step(rule, arguments, keywords, destinations, promotion, op):
+            given, names = _maker(arguments, found), [*keywords]
+            named, written = _maker([*keywords.values()], found), _maker(destinations, found)
+            return lambda new: Step(
+                rule,
+                given(new),
+                dict(zip(names, named(new), strict=True)),
+                written(new),
+                promotion,
+                op,
+            )
+    return lambda new: part
+
+
+def _sized(name: str) -> Any:
+    """A resized plan makes such a part when it is needed. A padded executable needs few."""
+    return cached_property(lambda plan: plan._makers[name](plan.numbers))
 
 
 def _split(value: Any, dimensions: list[Any], layout: list[int | None]) -> Any:
@@ -171,8 +202,10 @@ class Plan:
     results are the operands that it writes, then the `fresh` storages that the call returns.
     """
 
-    # What holds its `numbers`, in their order.
-    _SIZED = ("storages", "result_types", "offset_views", "steps")
+    storages: tuple[ArrayType, ...] = _sized("storages")
+    result_types: tuple[ArrayType, ...] = _sized("result_types")
+    offset_views: tuple[View, ...] = _sized("offset_views")
+    steps: tuple[Step, ...] = _sized("steps")
     with_checks: "Plan | None" = None  # if it is what `without_checks` made of that one
 
     def __init__(
@@ -291,65 +324,23 @@ class Plan:
         return 2 * math.sqrt(math.prod(largest)), sum([each.nbytes for each in self.storages])
 
     @cached_property
-    def _runs(self) -> list[list[Sizes]]:
-        runs: list[list[Sizes]] = []
-
-        def note(run: Sizes) -> Sizes:
-            runs[-1].append(run)
-            return run
-
-        for name in self._SIZED:
-            runs.append([])
-            _renumbered(getattr(self, name), note)
-        return runs
-
-    @cached_property
-    def numbers(self) -> Sequence[int]:
+    def numbers(self) -> Sizes:
         """All its sizes, strides and offsets."""
-        return tuple(number for runs in self._runs for run in runs for number in run)
+        found: list[int] = []
+        _maker([getattr(self, name) for name in _SIZED], found)
+        return tuple(found)
 
     @cached_property
-    def _starts(self) -> dict[str, int]:
-        counts = (sum(map(len, runs)) for runs in self._runs)
-        return dict(zip(self._SIZED, accumulate(counts, initial=0), strict=False))
+    def _makers(self) -> dict[str, _Maker]:
+        found: list[int] = []
+        return {name: _maker(getattr(self, name), found) for name in _SIZED}
 
     def resized(self, numbers: Sequence[Any], dimensions: int, line: str) -> "Plan":
         """This plan with other `numbers`. The caller knows that nothing else would differ."""
-        return _Resized(self, numbers, dimensions, line)
-
-
-class _Resized(Plan):
-    """Its parts are made when they are needed. A padded executable needs few of them."""
-
-    def __init__(self, model: Plan, numbers: Sequence[Any], dimensions: int, line: str) -> None:
-        self._model: Plan = model._model if isinstance(model, _Resized) else model
-        self.numbers, self.dimensions, self.line = numbers, dimensions, line
-        # These are read for every op, and `__getattr__` is slow.
-        self.pattern, self.reads, self.results = model.pattern, model.reads, model.results
-        self.random, self.checked, self.has_effect = model.random, model.checked, model.has_effect
-        self.offset_count, self.id = model.offset_count, model.pattern ^ dimensions
-        self.template, self.step_count = model.template, model.step_count
-        self.name, self.has_items = model.name, model.has_items
-
-    def _types(self, name: str) -> tuple[ArrayType, ...]:
-        types, end = [], self._model._starts[name]
-        for each in getattr(self._model, name):
-            start, end = end, end + len(each.shape)
-            types.append(ArrayType(tuple(self.numbers[start:end]), each.dtype))
-        return tuple(types)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        found = getattr(self._model, name)
-        if name in self._SIZED[:2]:
-            found = self._types(name)
-        elif name in self._SIZED and found:
-            numbers = islice(self.numbers, self._model._starts[name], None)
-
-            def change(run: Sizes) -> Sizes:
-                return tuple(islice(numbers, len(run)))
-
-            found = _renumbered(found, change)
-        setattr(self, name, found)
-        return found
+        plan, makers = object.__new__(Plan), self._makers
+        own = plan.__dict__ = self.__dict__.copy()
+        for name in (*_SIZED, "result_bytes", "work", "with_checks"):
+            own.pop(name, None)
+        plan.numbers, plan.dimensions, plan.line = tuple(numbers), dimensions, line
+        plan.id, plan._makers = self.pattern ^ dimensions, makers
+        return plan

@@ -78,7 +78,7 @@ class Node:
 
     @property
     def offset_slots(self) -> range:
-        return range(self.first_offset, self.first_offset + len(self.plan.offset_views))
+        return range(self.first_offset, self.first_offset + self.plan.offset_count)
 
     @property
     def end(self) -> tuple[int, int, int, int]:
@@ -87,7 +87,7 @@ class Node:
         return (
             self.first_value + len(plan.results),
             self.first_word + plan.word_count,
-            self.first_offset + len(plan.offset_views),
+            self.first_offset + plan.offset_count,
             self.first_line + plan.checked,
         )
 

@@ -24,6 +24,8 @@ from deferfuse.errors import DeviceUnavailableError, is_in_library
 from deferfuse.record import context, modes, native, shim
 
 _TO_FUSE = " It launches each op by itself. Set TORCH_TPU_DEFER_AND_FUSE=1 to fuse them."
+# Python 3.12 freezes some hundreds of objects itself. What the program has frozen must stay so.
+_FROZEN_BY_PYTHON = 1000
 
 lock = threading.RLock()
 _started_in: int | None = None  # the process that started XLA
@@ -78,6 +80,10 @@ def start() -> None:
                 np.random.set_state(state)
             _hook_into_python()
             _started_in = os.getpid()
+            # This makes JAX's many objects old, or they would soon set off a full collection.
+            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+                gc.freeze()
+                gc.unfreeze()
 
 
 def _open() -> None:

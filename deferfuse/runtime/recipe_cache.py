@@ -14,6 +14,7 @@ from deferfuse.liveness.donation import safe_donors
 from deferfuse.ops.interpreting import Interpreter
 from deferfuse.runtime import options
 from deferfuse.runtime.compiling.building import Compiled
+from deferfuse.runtime.floor.places import sprawls
 from deferfuse.runtime.plans import known_plans
 from deferfuse.runtime.recipes import Recipe, is_worth_overlap, window_of
 from deferfuse.runtime.resizing import Precedent, pattern_of
@@ -143,7 +144,8 @@ class RecipeCache:
             self.recipes.put(name, recipe := Recipe(region, graph, program), _cost(graph))
             if program.nodes:
                 recipe.interpreted = Compiled(cast(Any, Interpreter(program)), [])
-            recipe.may_run_ahead = False
+            # On another thread it would only take turns with the host's Python.
+            recipe.may_run_ahead, recipe.is_quick = False, True
         return recipe
 
     def _family(self, region: Region, graph: Graph, length: int, stale: Recipe | None) -> _Family:
@@ -166,7 +168,8 @@ class RecipeCache:
             graph = stale.graph
         family = self._family(region, graph, program_length(graph.nodes), stale)
         program = family.program_for(graph, unpack(region.offsets))
-        chosen = program if family.has_settled else size_policy.padded(region, graph, program)
+        is_exact = family.has_settled or (size_policy.is_automatic and sprawls(program))
+        chosen = program if is_exact else size_policy.padded(region, graph, program)
         recipe = Recipe(region, graph, chosen)
         recipe.family = family
         if pattern and recipe.padding and _is_exactly_of(program, graph):

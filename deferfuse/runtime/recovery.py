@@ -8,8 +8,6 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 
-import networkx
-
 from deferfuse.graph.region import HOST_MEMORY, UNINITIALIZED, decode, unpack
 from deferfuse.liveness.analysis import needed_nodes
 from deferfuse.runtime import pieces
@@ -26,6 +24,8 @@ _MOST_RETRIED_OPS = 64
 
 def _computations(ops: Sequence[Op], stored: Collection[int]) -> list[list[Op]]:
     """The ops in groups that share temporaries, in an order in which the groups can run."""
+    import networkx  # which would add a tenth to every first use
+
     makers = {value: index for index, op in enumerate(ops) for value in op.values}
     graph = networkx.DiGraph()
     graph.add_nodes_from(range(len(ops)))

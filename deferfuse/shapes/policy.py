@@ -93,7 +93,7 @@ class SizePolicy:
         return self._ladders.setdefault(bound, Ladder(bound, declared=True))
 
     @contextlib.contextmanager
-    def expecting(self, varying: Collection[int]) -> Iterator[None]:
+    def expecting(self, varying: Collection[int] | None) -> Iterator[None]:
         """For the pieces of a region: these of its sizes vary, and the others come back."""
         earlier, self._expected = self._expected, varying
         try:

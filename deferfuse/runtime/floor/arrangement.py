@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count, groupby
 
-from networkx.utils import UnionFind
-
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.region import UNINITIALIZED
 from deferfuse.liveness.analysis import needed_nodes
@@ -36,6 +34,8 @@ def _apart(whole: Op, unused: Iterator[int]) -> list[Op]:
 
 def _by_item(ops: Sequence[Op]) -> list[Op]:
     """Ops that pass values to each other become neighbours, and keep their order."""
+    from networkx.utils import UnionFind  # which is slow to import
+
     groups = UnionFind(range(len(ops)))
     makers = {value: index for index, op in enumerate(ops) for value in op.values}
     for index, op in enumerate(ops):

@@ -65,7 +65,9 @@ class Divided:
             if not is_layered and all(is_interpreted(op.plan) for op in piece.ops):
                 yield launch, self.recipes.interpreted(launch.region)
             else:
-                yield launch, self.recipes.find(launch.region)
+                with size_policy.expecting(None if is_layered else _small_lengths(piece)):
+                    recipe = self.recipes.find(launch.region)
+                yield launch, recipe
 
     def _by_chains(
         self, division: Division, ops: Sequence[Op], kept: Collection[int], inbox: Inbox
@@ -90,6 +92,13 @@ class Divided:
             yield launch, recipe
 
 
+def _small_lengths(piece: Piece) -> Collection[int] | None:
+    """Of a short vector, such as a permutation, which costs nothing to pad at first sight."""
+    arrays = piece.ops[0].plan.storages
+    is_short = all(each.ndim == 1 and each.nbytes <= _SMALL_BYTES for each in arrays)
+    return {each.size for each in arrays} - {0, 1} if is_short else None
+
+
 def _varying_in(
     piece: Piece, chain: Chain | None, rare: set[int], unsteady: set[int]
 ) -> Collection[int]:
@@ -106,9 +115,9 @@ def whole_or_divided(
     """This counts the region, and so is asked once, in the order of cuts."""
     if not size_policy.is_automatic:
         return recipes.find(region)
-    places.since_split += 1
+    places.regions += 1
     choice = None
-    if places.are_restless and not recipes.knows(region):
+    if places.are_wary and not recipes.knows(region):
         graph = decode(region.fingerprint, known_plans)
         choice = places.without_recipe([node.plan for node in graph.nodes])
     if choice is None:
@@ -119,8 +128,9 @@ def whole_or_divided(
         graph = recipe.graph
     place = choice.place
     journal.note_cut(Reason[choice.way.name])
-    if choice.way is Way.RESTLESS and len(place.owed) > ADVANCE // 2:
-        places.since_split = 0
+    keeps_changing = len(place.owed) > ADVANCE // 2 or len(place.outlines) > 4 * ADVANCE
+    if keeps_changing and choice.way in (Way.RESTLESS, Way.SLIGHT):
+        places.last_split = places.regions
         place.splits += 1
         if place.splits == _SPLITS_TO_WARN - 1:
             place.sample = recipes.find(region).program
