@@ -125,6 +125,17 @@ CALLS = {
     "avg_pool2d_backward": lambda make, n, m: torch.ops.aten.avg_pool2d_backward(
         make(2, m + 20, 15), make(2, 2 * n + 40, 30), [2, 2], [], [0, 0], False, True, None
     ),
+    "reflection_pad1d": lambda make, n, m: functional.pad(make(n + 1, m), (6, 2), "reflect"),
+    "reflection_pad2d": lambda make, n, m: functional.pad(make(2, n, m), (1, 0, 0, 6), "reflect"),
+    "replication_pad2d": lambda make, n, m: functional.pad(
+        make(2, n, m), (9, 0, 1, 2), "replicate"
+    ),
+    "_fft_c2c": lambda make, n, m: torch.fft.fft(make(n + 1, m, dtype=torch.cfloat), dim=0),
+    "_fft_r2c": lambda make, n, m: torch.fft.rfft(make(2, m + 1, n).transpose(1, 2), dim=1),
+    "_fft_c2r": lambda make, n, m: torch.fft.irfft(make(n + 1, m, dtype=torch.cfloat), 12),
+    "unfold_backward": lambda make, n, m: torch.ops.aten.unfold_backward(
+        make(n + 1, m + 1, 6), [n + 1, 2 * m + 6], 1, 6, 2
+    ),
     "native_batch_norm": lambda make, n, m: functional.batch_norm(
         make(2, n, 5, m + 6), make(m), make(m)
     ),

@@ -72,7 +72,7 @@ class _TracedCall:
         self.symbols = copy(plain := Symbols(call, runtime_numbers=True))
         sized = set(call.operator.size_arguments)
         if call.operator.op in WINDOWS:
-            sized = {index for index in sized if call.operator.names[index] == "bias_sizes"}
+            sized = {index for index in sized if call.operator.names[index].endswith("_sizes")}
         elif call.operator.op in RULES:
             sized.update(call.operator.static_numbers)
         self.values = [

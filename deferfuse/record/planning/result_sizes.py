@@ -37,8 +37,8 @@ def _repeated(call: Arguments) -> Sizes:
     return tuple(size * times for size, times in zip(shape, repeats, strict=True))
 
 
-def _padded(call: Arguments) -> Sizes | None:
-    shape, pads = list(call["self"].shape), call["pad"]
+def _padded(call: Arguments, name: str = "pad") -> Sizes | None:
+    shape, pads = list(call["self"].shape), call[name]
     for place, pad in enumerate(pads):
         shape[-1 - place // 2] += pad
     return tuple(shape) if all(pad >= 0 for pad in pads) else None
@@ -99,6 +99,40 @@ def _convolved_backward(call: Arguments) -> list[Sizes] | None:
     return [call["input"].shape, weight, weight[:1]] if fits else None
 
 
+def _replicated(call: Arguments) -> Sizes | None:
+    return _padded(call, "padding") if _is_row_major(call["self"]) else None
+
+
+def _reflected(call: Arguments) -> Sizes | None:
+    fits = all(pad < call["self"].shape[-1 - at // 2] for at, pad in enumerate(call["padding"]))
+    return _replicated(call) if fits else None
+
+
+def _with_length(call: Arguments, length: Callable[[int], int | None]) -> Sizes | None:
+    """For a transform along one axis."""
+    shape, axis = call["self"].shape, call["dim"][0]
+    found = length(shape[axis]) if len(call["dim"]) == 1 else None
+    return None if found is None else (*shape[:axis], found, *shape[axis + 1 :])
+
+
+def _half_spectrum(call: Arguments) -> Sizes | None:
+    return _with_length(call, lambda size: size // 2 + 1 if call["onesided"] else size)
+
+
+def _real_signal(call: Arguments) -> Sizes | None:
+    length = call["last_dim_size"]
+    return _with_length(call, lambda size: length if size == length // 2 + 1 else None)
+
+
+def _overlap_added(call: Arguments) -> Sizes | None:
+    shape, size = tuple(call["input_sizes"]), call["size"]
+    if not shape or shape[axis := call["dim"] % len(shape)] < size:
+        return None
+    count = (shape[axis] - size) // call["step"] + 1
+    fits = call["grad_in"].shape == (*shape[:axis], count, *shape[axis + 1 :], size)
+    return shape if fits else None
+
+
 # These check all that the CPU does, so sizes may be ordered in any way. Their numbers stay fixed.
 WINDOWS: dict[Op, Callable[[Arguments], Any]] = {
     aten.convolution.default: _convolved,
@@ -107,6 +141,12 @@ WINDOWS: dict[Op, Callable[[Arguments], Any]] = {
     aten.max_pool2d_with_indices_backward.default: _pooled_backward,
     aten.avg_pool2d.default: _pooled,
     aten.avg_pool2d_backward.default: _pooled_backward,
+    **{getattr(aten, f"reflection_pad{rank}d").default: _reflected for rank in (1, 2, 3)},
+    **{getattr(aten, f"replication_pad{rank}d").default: _replicated for rank in (1, 2, 3)},
+    aten._fft_c2c.default: lambda call: _with_length(call, lambda size: size),
+    aten._fft_r2c.default: _half_spectrum,
+    aten._fft_c2r.default: _real_signal,
+    aten.unfold_backward.default: _overlap_added,
 }
 RULES: dict[Op, Callable[[Arguments], Any]] = {
     **WINDOWS,
