@@ -65,7 +65,7 @@ def _shapes(plan: Plan) -> list[Any]:
 
 
 def _tensor_count(plan: Plan) -> int:
-    return sum(1 for step in plan.steps for _ in step.sources())
+    return sum(len(step.sources()) for step in plan.steps)
 
 
 def _between_plans(old: Plan, new: Plan) -> Difference:

@@ -94,16 +94,32 @@ class Step:
     promotion: tuple[np.dtype, np.dtype] | None = None
     op: Any = None  # the overload that the rule lowers here, by which the host can run the step
 
-    def sources(self) -> Iterator[View]:
+    def parts(self) -> Iterator[Any]:
+        """Its arguments, with the items of a list in the list's place."""
         for argument in (*self.arguments, *self.keywords.values()):
-            for item in argument if isinstance(argument, list) else (argument,):
-                if isinstance(item, View):
-                    yield item
+            yield from argument if isinstance(argument, list) else (argument,)
+
+    def sources(self) -> list[View]:
+        return [part for part in self.parts() if isinstance(part, View)]
+
+    def views(self) -> list[View]:
+        return [*self.sources(), *filter(None, self.destinations)]
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Step":
+        """Apply `function` to each of its parts, then to each destination."""
+
+        def apply(part: Any) -> Any:
+            return [apply(item) for item in part] if isinstance(part, list) else function(part)
+
+        arguments = tuple(map(apply, self.arguments))
+        keywords = {name: apply(part) for name, part in self.keywords.items()}
+        destinations = tuple(map(function, self.destinations))
+        return Step(self.rule, arguments, keywords, destinations, self.promotion, self.op)
 
 
 def _unfolded_bytes(step: Step) -> int:
     """The most that a convolution's library may take: an image for each place in the window."""
-    views = [view for view in (*step.sources(), *step.destinations) if view and len(view.shape) > 2]
+    views = [view for view in step.views() if len(view.shape) > 2]
     window = min((math.prod(view.shape[2:]) for view in views), default=0)
     return window * max((view.type.nbytes for view in views), default=0)
 

@@ -194,7 +194,7 @@ class _Call:
 
     def __init__(self, step: Step, plan: Plan, index: int) -> None:
         spec, first = cast(OpSpec, step.rule), next(filter(None, step.destinations))
-        self._destinations = [view and _Access(view, plan) for view in step.destinations]
+        self._destinations = [_Access(view, plan) if view else None for view in step.destinations]
         self._op, self._index, self._mutated = step.op, index, []
         if step.op is None or (spec.only_copies and spec.fuses):
             sources = [
@@ -219,7 +219,8 @@ class _Call:
 
     def _counted(self, run: _Run) -> list[torch.Tensor]:
         step, named = run.plan.steps[self._index], {name: read(run) for name, read in self._readers}
-        return [_flat(step.rule.on_host(named | {"result": step.destinations[0].type}))]
+        result = cast(View, step.destinations[0]).type
+        return [_flat(cast(Any, step.rule).on_host(named | {"result": result}))]
 
     def _of_kernel(self, run: _Run) -> list[torch.Tensor]:
         returned = self._op(**{name: read(run) for name, read in self._readers})

@@ -161,7 +161,7 @@ class _JoinedRun(PlanRun):
         super().__init__(plan, offsets, reads, given)
 
     def run(self, step: Step, index: int) -> None:
-        for view in filter(None, (*step.sources(), *step.destinations)):
+        for view in step.views():
             self.storages[view.storage] = alone(self.storages[view.storage])
         super().run(step, index)
 

@@ -66,20 +66,6 @@ def _access(view: View, base: ArrayType, offset: int) -> Access:
     return made(starts=(offset,), steps=view.strides, regular=False)
 
 
-def map_parts(step: Step, function: Callable[[Any], Any]) -> Step:
-    """Apply `function` to each argument, then to each destination."""
-
-    def apply(part: Any) -> Any:
-        return [apply(item) for item in part] if isinstance(part, list) else function(part)
-
-    return replace(
-        step,
-        arguments=tuple(map(apply, step.arguments)),
-        keywords={name: apply(part) for name, part in step.keywords.items()},
-        destinations=tuple(map(function, step.destinations)),
-    )
-
-
 @dataclass(frozen=True)
 class Form:
     plan: Plan
@@ -98,7 +84,7 @@ class Form:
 
         steps = []
         for step in plan.steps:
-            steps.append(map_parts(step, convert))
+            steps.append(step.mapped(convert))
             for view in filter(None, step.destinations):
                 bases[view.storage] = view.base_after_write(bases[view.storage])
         return cls(plan, plan.storages, tuple(steps))
@@ -128,7 +114,7 @@ class Form:
             return part
 
         storages = tuple(map(convert, self.storages))
-        return Form(self.plan, storages, tuple(map_parts(step, convert) for step in self.steps))
+        return Form(self.plan, storages, tuple(step.mapped(convert) for step in self.steps))
 
     def with_numbers(self, numbers: Sequence[Any]) -> "Form":
         remaining = iter(numbers)

@@ -15,7 +15,7 @@ from deferfuse.graph.arrays import ArrayType, Sizes, dense_strides
 from deferfuse.graph.plan import Size, Step
 from deferfuse.graph.program import Program
 from deferfuse.graph.region import Declared
-from deferfuse.shapes.forms import Access, Form, map_parts
+from deferfuse.shapes.forms import Access, Form
 
 # What each length grows by. Primes, so that no two lengths seem related.
 _GROWTHS = (101, 211, 307, 401, 503, 601, 701, 809, 907, 1009, 1103, 1201)
@@ -179,7 +179,7 @@ class _Walk:
                     return Size(_grown(part.value, varying.get(part.value, ())))
             return part
 
-        return map_parts(step, grow)
+        return step.mapped(grow)
 
     def form(self, form: Form, storages: dict[int, Marks]) -> Form:
         steps = tuple(self.step(step, form, storages) for step in form.steps)

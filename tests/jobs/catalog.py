@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 
 # bfloat16 has 8 bits, and the weights are rounded to them at each step.
-_TUNING = Job("tuning", ("trl",), tolerance=3e-2, most_compiles=40)
+_TUNING = Job("tuning", ("trl",), tolerance=3e-2)
 _VISION = ("timm", "torchvision")
 _TORCHVISIONS_OWN = (
     "torchvision::nms",
@@ -34,12 +34,12 @@ _TORCHVISIONS_OWN = (
 JOBS = {
     "sft": _TUNING,
     "dpo": _TUNING,
-    "grpo": _TUNING._replace(most_compiles=100),  # each of its 30 reads ends a region
+    "grpo": _TUNING._replace(most_compiles=45),  # it generates and trains, with masks and without
     "experts": Job("language", ("transformers",)),
     # Once a ReLU's input rounds to the other side of zero, two CPUs' kernels drift apart too.
     "augmentation": Job("vision", _VISION, tolerance=2e-3),
     "geometric": Job("graphs", ("torch_geometric",)),
-    "faster_rcnn": Job("vision", _VISION, fallbacks=_TORCHVISIONS_OWN, most_compiles=100),
+    "faster_rcnn": Job("vision", _VISION, fallbacks=_TORCHVISIONS_OWN),
     "generate": Job("language", ("transformers",), tolerance=0),
     "threads": Job("serving"),
     "server": Job("serving"),

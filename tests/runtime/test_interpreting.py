@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import deferfuse
 from deferfuse.backends.pjrt import client
 from deferfuse.ops import interpreting as interpreter
-from deferfuse.runtime.floor.places import ADVANCE
+from deferfuse.runtime.floor.places import ADVANCE, ADVANCE_OF_ALL
 from tests.runtime import restless_loops
 from tests.runtime.test_floor import last_third, make_restless, path
 from tests.support import assert_matches_cpu, interpreting
@@ -128,3 +128,48 @@ def test_a_lone_op_at_ever_new_sizes_stops_compiling():
             x = torch.randn(size)
             torch.testing.assert_close(torch.fft.rfft(x.to("tpu")).cpu(), torch.fft.rfft(x))
     assert deferfuse.stats().compiles <= 24
+
+
+_UNALIKE = (
+    *(torch.sin, torch.cos, torch.frac, torch.tanh, torch.exp, torch.sigmoid, torch.erf, torch.abs),
+    *(torch.floor, torch.ceil, torch.atan, torch.sinh, torch.cosh, torch.relu, torch.sign),
+    *(torch.expm1, torch.trunc, torch.asinh, torch.round, torch.erfc),
+)
+
+
+def read_many_metrics(size):
+    """As a trainer's logging does: each read ends a small region of ops that no other has."""
+    x = torch.rand(size)
+    for op in _UNALIKE:
+        torch.testing.assert_close(op(op(x.to("tpu"))).cpu(), op(op(x)))
+
+
+def test_many_small_regions_share_one_advance():
+    for size in range(1201, 1221):
+        read_many_metrics(size)
+    assert deferfuse.stats().compiles == ADVANCE_OF_ALL
+    assert "one of many small regions" in str(deferfuse.explain())
+
+
+def test_a_small_region_that_becomes_the_main_work_is_compiled_unless_that_is_forbidden():
+    read_many_metrics(1231)
+    x = torch.rand(1232)
+    deferfuse.reset_stats()
+    with deferfuse.no_recompile():
+        for _ in range(20):
+            torch.testing.assert_close(x.to("tpu").log1p().sqrt().cpu(), x.log1p().sqrt())
+    for _ in range(3):
+        torch.testing.assert_close(x.to("tpu").log1p().sqrt().cpu(), x.log1p().sqrt())
+    assert deferfuse.stats().compiles == 1
+
+
+def test_one_preparation_of_an_op_serves_other_sizes_and_offsets():
+    def program(device):
+        base = torch.arange(120.0).reshape(10, 12).to(device)
+        for at in range(2, 9):
+            base[at:, 1 : at + 2].mul_(0.5).add_(base[0, at])
+        return base, torch.cat([base[:at].sum(0) for at in range(2, 9)])
+
+    with interpreting() as refusals:
+        assert_matches_cpu(program)
+    assert deferfuse.stats().compiles == 0 and not refusals

@@ -33,7 +33,7 @@ def only_copies(step: Step) -> bool:
 def runs_on_host(step: Step) -> bool:
     spec = cast(OpSpec, step.rule)
     is_elementwise = spec.fuses and step.op is not None and step.op.namespace == "aten"
-    views = (*step.sources(), *filter(None, step.destinations))
+    views = step.views()
     return (
         bool(spec.on_host or only_copies(step) or is_elementwise)
         and "seed" not in spec.needs

@@ -22,13 +22,9 @@ _sizes: RecentlyUsed[int, frozenset[int]] = RecentlyUsed(2**13)
 
 def _sizes_of(plan: Plan) -> frozenset[int]:
     if (known := _sizes.get(plan.id)) is None:
-        sizes = {size for storage in plan.storages for size in storage.shape}
-        for step in plan.steps:
-            for argument in (*step.arguments, *step.keywords.values(), *step.destinations):
-                for part in argument if isinstance(argument, list) else (argument,):
-                    sizes.update(
-                        [part.value] if isinstance(part, Size) else getattr(part, "shape", ())
-                    )
+        parts = [part for step in plan.steps for part in (*step.parts(), *step.destinations)]
+        sizes = {size for each in (*plan.storages, *parts) for size in getattr(each, "shape", ())}
+        sizes |= {part.value for part in parts if isinstance(part, Size)}
         _sizes.put(plan.id, known := frozenset(sizes))
     return known
 

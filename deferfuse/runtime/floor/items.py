@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from deferfuse.cache.memory import RecentlyUsed
 from deferfuse.graph.arrays import ArrayType, View
-from deferfuse.graph.plan import Number, Plan, Slot, Step
+from deferfuse.graph.plan import Number, Plan, Step
 
 _plans: RecentlyUsed[Hashable, Plan] = RecentlyUsed(4096)
 
@@ -38,10 +38,7 @@ def _item_steps(step: Step) -> Iterator[Step]:
 
 def _groups(steps: Sequence[Step], lasting: set[int]) -> Iterator[Sequence[Step]]:
     """Steps that share a temporary storage stay together."""
-    used = [
-        {view.storage for view in (*step.sources(), *filter(None, step.destinations))} - lasting
-        for step in steps
-    ]
+    used = [{view.storage for view in step.views()} - lasting for step in steps]
     last_use = {storage: index for index, storages in enumerate(used) for storage in storages}
     start = end = 0
     for index, storages in enumerate(used):
@@ -58,39 +55,20 @@ def _hashable(part: Any) -> Hashable:
     return part if isinstance(part, View | Number | ArrayType) else repr(part)
 
 
-class _Description(NamedTuple):
-    """The arguments of `Plan`. Hashing these costs a tenth of making one."""
-
-    name: str
-    storages: tuple[ArrayType, ...]
-    operand_count: int
-    steps: tuple[Step, ...]
-    slots: tuple[Slot, ...]
-    offset_views: tuple[View, ...]
-
-    def identity(self) -> Hashable:
-        steps = tuple(
-            (
-                step.rule.name,
-                step.promotion,
-                *map(_hashable, (step.arguments, [*step.keywords.items()], step.destinations)),
-            )
-            for step in self.steps
-        )
-        slots = tuple((slot.kind, slot.dtype) for slot in self.slots)
-        return self.name, self.storages, self.operand_count, steps, slots, self.offset_views
-
-
-def _plan(description: _Description, line: str) -> Plan:
-    if (plan := _plans.get(identity := description.identity())) is None:
-        name, storages, operand_count, steps, slots, offset_views = description
-        plan = Plan(name, storages, operand_count, steps, (), slots, offset_views, line)
+def _plan(whole: Plan, steps: tuple[Step, ...], **fields: Any) -> Plan:
+    """Hashing its arguments costs a tenth of making one."""
+    calls = [(each.arguments, [*each.keywords.items()], each.destinations) for each in steps]
+    rules = tuple((each.rule.name, each.promotion) for each in steps)
+    slots = tuple((slot.kind, slot.dtype) for slot in fields["slots"])
+    identity = whole.name, rules, _hashable(calls), *(fields | {"slots": slots}).values()
+    if (plan := _plans.get(identity)) is None:
+        plan = Plan(whole.name, steps=steps, fresh=(), line=whole.line, **fields)
         _plans.put(identity, plan)
     return plan
 
 
 def _item(plan: Plan, steps: Sequence[Step], types: list[ArrayType], lasting: set[int]) -> Item:
-    views = (view for step in steps for view in (*step.sources(), *filter(None, step.destinations)))
+    views = (view for step in steps for view in step.views())
     order = sorted(dict.fromkeys(view.storage for view in views), key=lambda at: at not in lasting)
     storages = {storage: index for index, storage in enumerate(order)}
     slots: dict[int, int] = {}
@@ -98,8 +76,6 @@ def _item(plan: Plan, steps: Sequence[Step], types: list[ArrayType], lasting: se
 
     def renumbered(part: Any) -> Any:
         match part:
-            case list() | tuple():
-                return type(part)(map(renumbered, part))
             case View(offset_slot=slot):
                 slot = None if slot is None else offsets.setdefault(slot, len(offsets))
                 layout = part.dtype, part.shape, part.strides, part.offset
@@ -109,25 +85,14 @@ def _item(plan: Plan, steps: Sequence[Step], types: list[ArrayType], lasting: se
                 return Number(tuple(own), part.dtype)
         return part
 
-    own_steps = tuple(
-        Step(
-            step.rule,
-            renumbered(step.arguments),
-            {name: renumbered(part) for name, part in step.keywords.items()},
-            renumbered(step.destinations),
-            step.promotion,
-        )
-        for step in steps
+    own = _plan(
+        plan,
+        tuple(step.mapped(renumbered) for step in steps),
+        storages=tuple(types[storage] for storage in order),
+        operand_count=len(lasting.intersection(order)),
+        slots=tuple(plan.slots[slot] for slot in slots),
+        offset_views=tuple(renumbered(plan.offset_views[slot]) for slot in list(offsets)),
     )
-    description = _Description(
-        plan.name,
-        tuple(types[storage] for storage in order),
-        len(lasting.intersection(order)),
-        own_steps,
-        tuple(plan.slots[slot] for slot in slots),
-        tuple(renumbered(plan.offset_views[slot]) for slot in list(offsets)),
-    )
-    own = _plan(description, plan.line)
     reads, results = ([order[at] for at in each] for each in (own.reads, own.results))
     return Item(own, reads, results, list(slots), list(offsets))
 

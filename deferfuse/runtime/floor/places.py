@@ -144,26 +144,28 @@ class Places:
         self._all.append(place)
         return place
 
-    def _is_overdrawn(self, place: Place, seconds: float) -> bool:
+    def _is_overdrawn(self, place: Place, seconds: float, is_trusted: bool = False) -> bool:
         advance = _ADVANCE_OF_AN_OP if place.is_lone else ADVANCE
-        if self.are_restless and seconds < BRIEF_SECONDS:
+        if self.are_restless and seconds < BRIEF_SECONDS and not is_trusted:
             advance = 0 if client.planning_backend().interprets else _ADVANCE_NEARBY
         debt = sum(min(owed, seconds) for owed, _ in place.owed.values())
         return debt > (advance - 0.5) * seconds
 
-    def without_recipe(self, plans: Sequence[Plan]) -> Choice | None:
+    def without_recipe(self, plans: Sequence[Plan], may_compile: bool) -> Choice | None:
         """For a new region that will not be compiled. Its recipe would cost more than its run."""
         place, outline = self._place_of(plans), _outline(plans)
         if place is None or (is_trusted := place.outlines.get(outline)):
             return None
         place.outlines.put(outline, False)
         seconds = client.planning_backend().seconds_to_compile(plans)
-        if is_trusted is None and self._is_overdrawn(place, seconds):
-            return Choice(place, Way.RESTLESS, seconds)
-        if len(self._slight) >= ADVANCE_OF_ALL and _is_slight(plans, seconds):
-            if not place.savings.have_paid(outline, _saving(plans), seconds, self.regions):
+        if (len(self._slight) >= ADVANCE_OF_ALL or not may_compile) and _is_slight(plans, seconds):
+            has_paid = place.savings.have_paid(outline, _saving(plans), seconds, self.regions)
+            if not (has_paid and may_compile):
+                self.last_split = self.regions
                 return Choice(place, Way.SLIGHT, seconds)
             place.outlines.put(outline, True)
+        elif is_trusted is None and self._is_overdrawn(place, seconds):
+            return Choice(place, Way.RESTLESS, seconds)
         return None
 
     def _first_choice(self, recipe: Recipe, may_compile: bool) -> Choice | None:
@@ -175,7 +177,7 @@ class Places:
         if recipe.padding is not None and not (place.is_lone or is_trusted):
             # The exact compiles showed which sizes vary, and the first bound ends their line.
             place.owed = {key: each for key, each in place.owed.items() if each[1] != outline}
-        way = Way.RESTLESS if self._is_overdrawn(place, seconds) else way
+        way = Way.RESTLESS if self._is_overdrawn(place, seconds, is_trusted) else way
         if way is Way.WHOLE and may_compile:
             place.owed[recipe.key] = seconds, None if recipe.padding else outline
             place.habits.note_sizes(recipe.graph.nodes)

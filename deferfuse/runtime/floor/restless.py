@@ -119,7 +119,7 @@ def whole_or_divided(
     choice = None
     if places.are_wary and not recipes.knows(region):
         graph = decode(region.fingerprint, known_plans)
-        choice = places.without_recipe([node.plan for node in graph.nodes])
+        choice = places.without_recipe([node.plan for node in graph.nodes], not pool.forbidden)
     if choice is None:
         recipe = recipes.find(region)
         is_compiled = pool.has(recipe.key) or not recipe.program.nodes

@@ -21,7 +21,7 @@ from deferfuse.ops.joining import alone
 from deferfuse.ops.registry import OpSpec
 from deferfuse.ops.tracing import PlanRun, ProgramFunction
 from deferfuse.shapes import symbols
-from deferfuse.shapes.forms import Access, Form, map_parts
+from deferfuse.shapes.forms import Access, Form
 from deferfuse.shapes.padded import (
     control,  # noqa: F401  They add rules.
     mixing,  # noqa: F401  They add rules.
@@ -155,20 +155,19 @@ class _PaddedRun(PlanRun):
         return self._given(super().resolve(argument, step))
 
     def run(self, step: Step, index: int) -> None:
-        sources = cast(list[Access], list(step.sources()))
+        sources = cast(list[Access], step.sources())
         operands = list(map(self._read, sources))
-        numbers: list[Any] = []
-
-        def note(part: Any) -> None:
-            if isinstance(part, View | ArrayType | Size):
-                numbers.extend([part.value] if isinstance(part, Size) else part.shape)
+        parts = *step.parts(), *step.destinations
+        numbers = [
+            size for each in parts if isinstance(each, View | ArrayType) for size in each.shape
+        ]
+        numbers += [each.value for each in parts if isinstance(each, Size)]
 
         def compute(*arrays: Array) -> tuple[list[Array | None], list[Array]]:
             self._operands = dict(zip(map(id, sources), arrays, strict=True))
             self.failures = []
             return self.compute(step, index), self.failures
 
-        map_parts(step, note)
         earlier, rule = self.failures, cast(OpSpec, step.rule)
         if not varies(numbers):
             arrays = [self._extents.full(each).array for each in operands]
