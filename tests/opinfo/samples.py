@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch.testing._internal.common_utils import noncontiguous_like
 
+# That import forbids setting `torch.backends`' flags, which other tests in the process go on to do.
+torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
+
 # Entries whose second argument PyTorch wants on the CPU, whatever the device of the first.
 _HOST_ARGUMENT = {"tensor_split"}
 
