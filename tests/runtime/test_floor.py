@@ -76,6 +76,27 @@ def test_a_model_keeps_its_executable_behind_an_op_that_cannot_be_bounded(fused)
     assert {len(each.program.nodes) for each in journal.builds} == {1}
 
 
+def repeated(x, count):
+    for _ in range(count):
+        x = (x * x).cos()
+    return x
+
+
+def test_a_loop_is_not_compiled_for_each_new_count(fused):
+    x = on_device(next(_SIZES))
+    for count in range(3, 20):
+        torch.testing.assert_close(repeated(x, count).cpu(), repeated(x.cpu(), count))
+    assert sum(len(each.program.nodes) > 2 for each in journal.builds) <= ADVANCE // 2
+
+
+def test_loops_that_each_come_back_are_all_compiled_whole(fused):
+    x = on_device(next(_SIZES))
+    for count in range(3, 9):
+        for _ in range(2):
+            torch.testing.assert_close(repeated(x, count).cpu(), repeated(x.cpu(), count))
+    assert deferfuse.stats().launches == 12 and deferfuse.stats().compiles == 6
+
+
 def path(x, number):
     """Another sequence of ops for each number."""
     for digit in range(5):

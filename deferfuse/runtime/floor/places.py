@@ -89,6 +89,8 @@ class Place:
         self.owed: dict[CacheKey, tuple[float, int | None]] = {}
         # Those that it has seen, and whether each is trusted: it has a bound, or has paid.
         self.outlines: RecentlyUsed[int, bool] = RecentlyUsed(_NEARBY)
+        self.advance = _ADVANCE_OF_AN_OP if is_lone else ADVANCE
+        self.newest: Counter[str] = Counter()  # the ops of its last region, if that was new
         self.splits = 0  # its regions that were restless
         self.sample: Program | None = None  # one of them, to tell the user how the next differs
 
@@ -145,9 +147,9 @@ class Places:
         return place
 
     def _is_overdrawn(self, place: Place, seconds: float, is_trusted: bool = False) -> bool:
-        advance = _ADVANCE_OF_AN_OP if place.is_lone else ADVANCE
+        advance = place.advance
         if self.are_restless and seconds < BRIEF_SECONDS and not is_trusted:
-            advance = 0 if client.planning_backend().interprets else _ADVANCE_NEARBY
+            advance = 0 if client.planning_backend().interprets else min(advance, _ADVANCE_NEARBY)
         debt = sum(min(owed, seconds) for owed, _ in place.owed.values())
         return debt > (advance - 0.5) * seconds
 
@@ -177,6 +179,9 @@ class Places:
         if recipe.padding is not None and not (place.is_lone or is_trusted):
             # The exact compiles showed which sizes vary, and the first bound ends their line.
             place.owed = {key: each for key, each in place.owed.items() if each[1] != outline}
+        earlier, place.newest = place.newest, Counter(plan.name for plan in recorded)
+        if earlier != place.newest and earlier.keys() == place.newest.keys():
+            place.advance = max(place.advance - 2, 2)  # a loop's count has changed, and will again
         way = Way.RESTLESS if self._is_overdrawn(place, seconds, is_trusted) else way
         if way is Way.WHOLE and may_compile:
             place.owed[recipe.key] = seconds, None if recipe.padding else outline
@@ -196,7 +201,9 @@ class Places:
         choice = self._choices.get(recipe.key)
         if choice is not None and recipe.padding is not None and not choice.place.is_lone:
             self._note_paid(choice.place, recipe.key)  # serving again, a bound has saved a compile
-        if choice is None and not is_compiled:
+        if choice is not None:
+            choice.place.newest = Counter()
+        elif not is_compiled:
             choice = self._first_choice(recipe, may_compile)
         if choice is None:
             return None

@@ -128,7 +128,8 @@ def whole_or_divided(
         graph = recipe.graph
     place = choice.place
     journal.note_cut(Reason[choice.way.name])
-    keeps_changing = len(place.owed) > ADVANCE // 2 or len(place.outlines) > 4 * ADVANCE
+    keeps_changing = len(place.owed) > ADVANCE // 2 or place.advance < ADVANCE // 2
+    keeps_changing |= len(place.outlines) > 4 * ADVANCE
     if keeps_changing and choice.way in (Way.RESTLESS, Way.SLIGHT):
         places.last_split = places.regions
         place.splits += 1
