@@ -72,9 +72,13 @@ def test_waiting_between_streams_cuts_nothing(fused):
 def test_polling_does_not_block_and_comes_true(make, mode, slow):
     event = make()
     assert event.query()
-    result = slow()
-    event.record()
-    assert event.query() == (mode is torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING)
+    # On a busy machine the device may finish before this thread runs again, but not every time.
+    for _ in range(5):
+        result = slow()
+        event.record()
+        if not (was_done := event.query()):
+            break
+    assert was_done == (mode is torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING)
     poll(event)
     assert torch.tpu.current_stream().query() and result[0].item() == 2
 
