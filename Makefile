@@ -30,8 +30,7 @@ test-gpu: $(VENV)/.test
 
 smoke: $(VENV)/.test .venv-vllm/.ready
 	.venv-vllm/bin/python -m pytest -q -m smoke --numprocesses 2 tests/serving
-	$(BIN)/python -m pytest -q -m smoke --numprocesses 2 tests/test_scripts.py tests/cache tests/shapes tests/targets \
-		tests/distributed tests/integrations tests/models tests/cuda_scripts tests/tpu
+	$(BIN)/python -m pytest -q -m "smoke and not long" --numprocesses 2 --ignore tests/serving
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ def test_a_wrong_output_stops_the_run(wrong):
         measure.check({"native": [[1, 2]], "fused": [[1, wrong]]}, workloads.WORKLOADS["chain"])
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", ["policy", "mlp"])
 def test_training_with_no_optimizer_stops_the_run(name, monkeypatch):
     native = samples(name)
@@ -30,6 +31,7 @@ def test_training_with_no_optimizer_stops_the_run(name, monkeypatch):
         measure.check({"native": native, "fused": samples(name)}, workloads.WORKLOADS[name])
 
 
+@pytest.mark.smoke
 def test_a_chain_that_is_one_round_short_stops_the_run(monkeypatch):
     native = samples("tiny")
     monkeypatch.setattr(workloads, "TINY_OPS", workloads.TINY_OPS - 2)

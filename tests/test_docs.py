@@ -109,6 +109,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch, request):
     if page == "docs/checking.md":

@@ -109,6 +109,7 @@ def test_a_llama_block(fused):
     assert_matches_cpu(program, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.smoke
 def test_a_resnet(fused):
     def program(device):
         images, labels = torch.randn(4, 3, 32, 32).to(device), torch.randint(10, (4,)).to(device)

@@ -65,6 +65,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.smoke
 def test_keys_and_values_are_equal_across_processes_and_without_the_fast_path():
     fast = start_python(TRAIN, 0, TORCH_TPU_DEFER_AND_FUSE=1, PYTHONHASHSEED=1)
     slow = start_python(

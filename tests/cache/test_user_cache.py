@@ -43,6 +43,7 @@ def run(**variables):
     return json.loads(done.output), done.errors.count(": CacheWarning: ")
 
 
+@pytest.mark.smoke
 def test_a_second_run_loads_what_took_long_and_the_command_clears_it(home, capsys):
     assert [run(), run()] == [([3, 0], 0), ([1, 2], 0)]
     assert {stat.S_IMODE(each.stat().st_mode) for each in (home, home / "executables")} == {0o700}

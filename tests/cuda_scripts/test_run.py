@@ -53,6 +53,7 @@ def test_the_script_gets_its_arguments_and_signals_and_gives_its_status(tmp_path
     assert process.returncode == 7
 
 
+@pytest.mark.smoke
 def test_an_installed_module_counts_as_the_script_and_so_do_its_children(tmp_path):
     (package := tmp_path / "site-packages/trainer").mkdir(parents=True)
     (package / "__init__.py").write_text("import torch; FOUND = torch.cuda.is_available()")

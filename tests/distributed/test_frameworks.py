@@ -65,6 +65,7 @@ def sharding(tmp_path_factory):
     return launch(sharding_checks, 2, TEST_FOLDER=tmp_path_factory.mktemp("sharding"))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", QUICK)
 def test_two_ranks(two, name):
     two.require(name)

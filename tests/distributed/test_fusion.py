@@ -9,6 +9,7 @@ two = ranks.outcome_fixture(fusion_checks, 2, only=QUICK)
 four = ranks.outcome_fixture(fusion_checks, 4, ranks.torchrun)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", QUICK)
 def test_two_ranks(two, name):
     two.require(name)

@@ -45,6 +45,7 @@ PLANTS = {
 }
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("way", ["fused", "block"])
 def test_a_random_loop_repeats_and_then_changes(way):
     check_repeats(1, way)
@@ -61,6 +62,7 @@ def test_a_random_job_skips_its_bad_batches_as_the_cpu_does(way):
     check_training(5, way)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", PLANTS)
 def test_a_planted_fault_is_caught(monkeypatch, name):
     check, seeds, *plant = PLANTS[name]

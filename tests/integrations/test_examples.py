@@ -22,6 +22,7 @@ SMALL = {
 }
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", SMALL)
 def test_an_example_follows_the_cpu_and_stops_compiling(name):
     if name == "dlrm":
@@ -38,6 +39,7 @@ def test_an_example_follows_the_cpu_and_stops_compiling(name):
     assert actual.compiles[0] == actual.compiles[3] or name == "trainer"
 
 
+@pytest.mark.smoke
 def test_the_trainer_resumes_to_the_same_losses_with_dropout(fused, tmp_path):
     run = partial(SMALL["trainer"], "tpu", tmp_path, 6, dropout=0.3)
     losses, resumed = [], []

@@ -55,6 +55,7 @@ def test_training_waits_for_no_check(name, left_to_the_device):
     assert deferfuse.stats().recorded_ops and not deferfuse.stats().fallbacks
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("samples", [False, True], ids=["greedy", "sampling"])
 @pytest.mark.parametrize("name", mostly_long(GENERATORS, {"qwen3-moe"}))
 def test_generate_waits_for_no_check(name, samples, left_to_the_device):

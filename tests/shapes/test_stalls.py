@@ -38,6 +38,7 @@ def ran_in_pieces():
     return "in pieces" in str(deferfuse.explain())
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("beams", [1, pytest.param(3, marks=pytest.mark.long)])
 def test_t5_is_bounded_at_its_second_prompt(beams):
     sizes = {"d_model": 24, "d_kv": 12, "d_ff": 48, "num_layers": 1, "num_heads": 2}

@@ -1,8 +1,11 @@
 """What a program does beside the device is left as it was."""
 
+import pytest
+
 from tests.support import run_python
 
 
+@pytest.mark.smoke
 def test_a_program_on_the_cpu_starts_nothing(tmp_path):
     code = """
         import sys, torch
@@ -36,6 +39,7 @@ def test_a_program_on_the_cpu_starts_nothing(tmp_path):
     run_python(code, tmp_path)
 
 
+@pytest.mark.smoke
 def test_the_first_use_draws_nothing_and_forked_children_exit():
     code = """
         import atexit, ctypes, os, random, signal, sys, numpy, torch
