@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import jax
 import pytest
@@ -17,6 +18,13 @@ MODES = {
     "debug": torch.tpu.EagerMode.DEFER_NEVER_AND_LAUNCH_BLOCKING,
     "fused": torch.tpu.EagerMode.DEFER_AND_FUSE,
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Or each full collection would walk all that earlier files have left in JAX's caches."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
