@@ -30,6 +30,7 @@ def checked(tmp_path_factory):
     return run(HERE / "idioms.py", *CHECKS, cwd=tmp_path_factory.mktemp("run"))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", CHECKS)
 def test_cuda_means_the_device(checked, name):
     assert f"{name} passed" in checked.stdout, checked.stdout + checked.stderr

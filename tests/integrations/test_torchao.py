@@ -36,6 +36,7 @@ def test_int4_weights():
     assert layer.weight.qdata.nbytes == 128 * 1024 // 2 and not deferfuse.stats().fallbacks
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_float8_training(recipe):
     def program(device):

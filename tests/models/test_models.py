@@ -10,6 +10,7 @@ from tests.support import assert_matches_cpu
 pytestmark = pytest.mark.usefixtures("fused")
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", ["llama", "t5", "resnet"])
 def test_tiny_model_gives_the_cpus_outputs_and_gradients(name):
     result = compare(TINY[name])

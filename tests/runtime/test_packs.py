@@ -103,6 +103,7 @@ def test_a_padded_step_keeps_its_state_packed():
     assert "padded" in str(deferfuse.explain())
 
 
+@pytest.mark.smoke
 def test_a_stored_executable_packs_as_a_new_one_does(tmp_path):
     code = """
         import torch, deferfuse

@@ -153,6 +153,7 @@ def test_dropout_in_attention_has_the_gradient_of_its_own_draw():
     assert loss(values) != attend(jagged(values, [4, 5])).values().square().sum()
 
 
+@pytest.mark.smoke
 def test_a_model_trains_on_new_lengths_and_stops_compiling():
     def train(device):
         torch.manual_seed(0)

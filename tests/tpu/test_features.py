@@ -63,6 +63,7 @@ def test_tensors_and_modules_are_sent_to_another_process_as_copies(fused):
     assert received[1].tolist() == [0, 0, 0] and x[1].tolist() == [6, 8, 10]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(("table", "optimizer"), zip(TABLES, SPARSE_OPTIMIZERS, strict=True))
 def test_a_sparse_table_trains(fused, table, optimizer):
     def program(device):
