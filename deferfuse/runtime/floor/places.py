@@ -186,7 +186,8 @@ class Places:
         if way is Way.WHOLE and may_compile:
             place.owed[recipe.key] = seconds, None if recipe.padding else outline
             place.habits.note_sizes(recipe.graph.nodes)
-            self._slight.update([recipe.key] * _is_slight(recorded, seconds))
+            if _is_slight(recorded, seconds):
+                self._slight.add(recipe.key)
             is_trusted |= recipe.padding is not None
         place.outlines.put(outline, is_trusted)
         self._choices.put(recipe.key, choice := Choice(place, way, seconds))
