@@ -25,7 +25,7 @@ test-gpu: export DEFERFUSE_PLATFORM = cuda
 test-gpu: $(VENV)/.test
 	$(INSTALL) --editable ".[cuda]"
 	$(BIN)/python -c "import torch"
-	$(BIN)/python -m pytest -q --numprocesses auto --dist loadfile $(ON_ONE_GPU)
+	$(BIN)/python -m pytest -q -m "not long" --numprocesses auto --dist loadfile $(ON_ONE_GPU)
 	$(BIN)/python -m tests.opinfo --dtypes float32,bfloat16 --checks values --samples 3 --jobs $$(nproc)
 
 smoke: $(VENV)/.test .venv-vllm/.ready
@@ -45,7 +45,7 @@ bench: $(VENV)/.test
 sweep: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m long
 	$(BIN)/python -m pytest -q --rehearse --numprocesses auto --dist loadfile
-	$(BIN)/python -m pytest -q --as-gpu --numprocesses auto --dist loadfile $(ON_ONE_GPU)
+	$(BIN)/python -m pytest -q -m "not long" --as-gpu --numprocesses auto --dist loadfile $(ON_ONE_GPU)
 	$(BIN)/python -m tests.opinfo --timeout 6000
 	$(BIN)/python -m tests.opinfo --padded --dtypes float32,bfloat16 --checks values,gradients --samples 3
 	$(PRODUCTS) --dtypes float32,bfloat16,float16 --samples 4
